@@ -1,0 +1,358 @@
+"""The facade: an agent is a client, tools and limits, and each of its methods is one run."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypedDict, Unpack
+
+from agentloop.client import Call, as_client
+from agentloop.config import Settings, build_client
+from agentloop.decisions import Deny
+from agentloop.errors import ApprovalRequired, ConfigurationError, ToolError
+from agentloop.events import Event
+from agentloop.hooks import register
+from agentloop.loop import Plan, Run, converse
+from agentloop.output import output_spec
+from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
+from agentloop.runtime import LocalRuntime, new_id
+from agentloop.scope import enclosing_scope
+from agentloop.spending import Ledger, SpendLimit
+from agentloop.store import Journal, Store
+from agentloop.streams import AsyncStream, Stream
+from agentloop.summary import (
+    ConversationContext,
+    ConversationResult,
+    ConversationSummary,
+    Output,
+    SummaryOptions,
+)
+from agentloop.tools import AnyTool, ToolOptions, by_name, tool
+from agentloop.transcript import Message, Prompt, Transcript
+from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
+
+Tools = Iterable[Callable[..., Any] | HostedTool]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords that every run takes.
+
+    Attributes:
+        conversation_id: Random by default. With a store, a known id continues that conversation.
+        correlation_id: Yours, to group runs. A sub-agent gets its parent's.
+        parent_id: Set for you in a run that a tool starts.
+        deps: In place of the agent's.
+        hooks: In addition to the agent's.
+        decisions: For each waiting call's id: True, False or `Deny(reason)`.
+    """
+
+    conversation_id: str | None
+    correlation_id: str | None
+    parent_id: str | None
+    deps: object
+    hooks: Iterable[object]
+    decisions: Mapping[str, bool | Deny] | None
+
+
+class Agent:
+    """Runs conversations. It holds no run's state, so one agent serves many threads and tasks.
+
+    Args:
+        tools: Functions, sync or async, and `HostedTool`s.
+        client: Any `LLMClient`. It is used as it is, and `build_client` is what adds retries.
+        system: The system prompt.
+        name: A label for summaries and traces.
+        deps: Passed to each tool that has a parameter named `deps`.
+        hooks: Objects with `@hookimpl` methods, or the names of installed hooks.
+        max_tokens: The allowance for one reply.
+        max_iterations: The most model calls in one run.
+        deadline_seconds: The longest that one run may take, or None.
+        summary_options: The timeline, stall detection and budget warnings.
+        model_options: Temperature, reasoning effort, tool choice and the like.
+        spend_limit: The most tokens or dollars for one run.
+        store: Where conversations are kept as they happen.
+    """
+
+    def __init__(
+        self,
+        tools: Tools = (),
+        *,
+        client: LLMClient,
+        system: str | None = None,
+        name: str | None = None,
+        deps: object = None,
+        hooks: Iterable[object] = (),
+        max_tokens: int = 16_000,
+        max_iterations: int = 50,
+        deadline_seconds: float | None = 600.0,
+        summary_options: SummaryOptions | None = None,
+        model_options: ModelOptions | None = None,
+        spend_limit: SpendLimit | None = None,
+        store: Store | None = None,
+    ) -> None:
+        for label, limit in (
+            ("max_tokens", max_tokens),
+            ("max_iterations", max_iterations),
+            ("deadline_seconds", math.inf if deadline_seconds is None else deadline_seconds),
+        ):
+            if not (isinstance(limit, int | float) and limit > 0):
+                raise ConfigurationError(f"{label} must be a number above 0, not {limit!r}.")
+        if isinstance(tools, str) or not isinstance(tools, Iterable):
+            raise ConfigurationError("tools must be a list of functions.")
+        offered = list(tools)
+        local = by_name(each for each in offered if not isinstance(each, HostedTool))
+        template = ModelRequest(
+            **vars(model_options) if model_options else {},
+            messages=(),
+            system=system,
+            tools=tuple(each.schema for each in local.values()),
+            hosted_tools=tuple(each for each in offered if isinstance(each, HostedTool)),
+            max_tokens=max_tokens,
+        )
+        self.client = as_client(client)
+        self.client.check(template)
+        self.plan = Plan(local, template, summary_options or SummaryOptions())
+        self.name, self.deps, self.hooks, self.store = name, deps, register(hooks), store
+        self.max_iterations, self.deadline_seconds = max_iterations, deadline_seconds
+        self.spend_limit = spend_limit
+        self._needing_deps = [each.name for each in local.values() if each.needs_deps]
+        self._owns_client = False
+
+    @classmethod
+    def from_env(
+        cls,
+        env: Mapping[str, str],
+        tools: Tools = (),
+        *,
+        model: str | None = None,
+        http_client: object = None,
+        **agent_arguments: Any,
+    ) -> Self:
+        """Make an agent and its client from variables, such as `os.environ`. Use it in `with`.
+
+        Args:
+            env: The variables to read.
+            tools: As for `Agent`.
+            model: "provider" or "provider:model". By default, `LLM_PROVIDER`.
+            http_client: An httpx client or a vendor SDK's client to send through.
+            **agent_arguments: As for `Agent`.
+        """
+        env = Settings(env).env  # so that no traceback shows the keys among our locals
+        client = build_client(Settings.from_env(env, model=model, http_client=http_client))
+        try:
+            agent = cls(tools, client=client, **agent_arguments)
+        except BaseException:
+            client.close()
+            raise
+        agent._owns_client = True
+        return agent
+
+    def run(self, prompt: Prompt, *, output_type: Any = None, **options: Unpack[RunOptions]) -> str:
+        """Answer a prompt, and return the text."""
+        return self.run_result(prompt, output_type=output_type, **options).text
+
+    def run_result(
+        self,
+        prompt: Prompt | Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> ConversationResult[Output]:
+        """Answer a prompt, and return the text, typed output, transcript and summary."""
+        return drive(_finish(self._begin(prompt, BlockingWaiter(), False, output_type, **options)))
+
+    def converse(
+        self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> Transcript:
+        """Go on from a transcript, which is extended in place and returned."""
+        return self.run_result(transcript, output_type=output_type, **options).transcript
+
+    converse_result = run_result
+
+    def stream(
+        self,
+        prompt: Prompt | Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> "RunStream[Output]":
+        """Iterate over a run's events, inside `with`. Afterwards it has the `result`."""
+        return RunStream(self._begin(prompt, BlockingWaiter(), True, output_type, **options))
+
+    async def arun(
+        self, prompt: Prompt, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> str:
+        """The same as `run`, in async code."""
+        return (await self.arun_result(prompt, output_type=output_type, **options)).text
+
+    async def arun_result(
+        self,
+        prompt: Prompt | Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> ConversationResult[Output]:
+        """The same as `run_result`, in async code."""
+        return await _finish(self._begin(prompt, AsyncioWaiter(), False, output_type, **options))
+
+    async def aconverse(
+        self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> Transcript:
+        """The same as `converse`, in async code."""
+        return (await self.arun_result(transcript, output_type=output_type, **options)).transcript
+
+    aconverse_result = arun_result
+
+    def astream(
+        self,
+        prompt: Prompt | Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> "AsyncRunStream[Output]":
+        """The same as `stream`, inside `async with`."""
+        return AsyncRunStream(self._begin(prompt, AsyncioWaiter(), True, output_type, **options))
+
+    def as_tool(self, description: str, /, **options: Unpack[ToolOptions]) -> AnyTool:
+        """This agent as a tool that takes a task and returns the answer.
+
+        It runs within the calling run's deadline and spend limit. It gets that run's `deps`,
+        unless it has its own. The tool's `name` is the agent's, unless given.
+        """
+        if not (name := options.pop("name", None) or self.name):
+            raise ConfigurationError("An agent needs a name to be a tool.")
+
+        async def delegate(task: str, deps: object = None) -> str:
+            try:
+                result = await self.arun_result(task, deps=deps if self.deps is None else None)
+            except ApprovalRequired:
+                raise ToolError(f"{name} stopped at a call that needs approval.") from None
+            status = result.summary.status
+            return result.text if status == "completed" else f"[{status}] {result.text}"
+
+        if any(each.needs_approval for each in self.plan.tools.values()):
+            raise ConfigurationError(
+                f"{name} has tools that need approval, and a sub-agent cannot pause its parent. "
+                "Give those tools to the parent, or approve the whole task with needs_approval."
+            )
+        return tool(tool(delegate, **options), name=name, description=description)
+
+    def close(self) -> None:
+        """Close the client, if `from_env` made it."""
+        if self._owns_client:
+            self.client.close()
+
+    async def aclose(self) -> None:
+        """The same as `close`, in async code."""
+        if self._owns_client:
+            await self.client.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _begin(
+        self,
+        start: Prompt | Transcript,
+        waiter: Waiter,
+        stream: bool,
+        output_type: Any,
+        *,
+        conversation_id: str | None = None,
+        correlation_id: str | None = None,
+        parent_id: str | None = None,
+        deps: object = None,
+        hooks: Iterable[object] = (),
+        decisions: Mapping[str, bool | Deny] | None = None,
+    ) -> Run:
+        deps = self.deps if deps is None else deps
+        if deps is None and self._needing_deps:
+            raise ConfigurationError(
+                f"The tool {self._needing_deps[0]} takes deps: pass deps= to the agent or the run."
+            )
+        seconds, parent = self.deadline_seconds or math.inf, enclosing_scope()
+        if parent:
+            seconds = min(seconds, parent.seconds_left)
+            parent_id = parent_id or parent.context.conversation_id
+            correlation_id = correlation_id or parent.context.correlation_id
+        context = ConversationContext(
+            conversation_id=conversation_id or new_id(),
+            correlation_id=correlation_id,
+            parent_id=parent_id,
+            agent_name=self.name,
+            provider=self.client.name,
+            model=self.client.model,
+            iteration_limit=self.max_iterations,
+            deadline_seconds=None if seconds == math.inf else seconds,
+        )
+        call = Call(waiter, stream=stream)
+        ledger = Ledger(self.spend_limit, parent.ledger if parent else None)
+        journal = None if self.store is None else Journal(self.store, context)
+        registry = register(hooks, self.hooks) if hooks else self.hooks
+        runtime = LocalRuntime(
+            self.client, call, context, registry, ledger, deps=deps, journal=journal, parent=parent
+        )
+        run = Run(
+            self.plan,
+            runtime,
+            context,
+            start if isinstance(start, Transcript) else Transcript(),
+            ledger,
+            prompt=None if isinstance(start, Transcript) else Message.from_prompt(start),
+            output=None if output_type is None else output_spec(output_type),
+            decisions=decisions,
+        )
+        call.deadline = run.deadline
+        return run
+
+
+async def _finish(run: Run) -> ConversationResult[Any]:
+    async with AsyncRunStream(run) as stream:
+        async for _ in stream:
+            pass
+    return stream.result
+
+
+class _Progress:
+    _run: Run
+
+    @property
+    def transcript(self) -> Transcript:
+        """The conversation so far. It can be continued even if the stream was left early."""
+        return self._run.transcript
+
+    @property
+    def summary(self) -> ConversationSummary | None:
+        """The summary, once the run has ended in any way."""
+        return self._run.summary
+
+
+class RunStream(_Progress, Stream[Event, ConversationResult[Output]]):
+    """The events of a run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        super().__init__(converse(run), lambda: run.result)
+
+
+class AsyncRunStream(_Progress, AsyncStream[Event, ConversationResult[Output]]):
+    """The events of an async run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        super().__init__(converse(run), lambda: run.result)
+
+
+def run_conversation_result(
+    transcript: Transcript, client: LLMClient, tools: Tools = (), **arguments: Any
+) -> ConversationResult[Any]:
+    """Go on from a transcript without keeping an agent. It takes the keywords of both."""
+    per_run = {"conversation_id", "correlation_id", "parent_id", "output_type", "decisions"}
+    options = {name: arguments.pop(name) for name in per_run & arguments.keys()}
+    return Agent(tools, client=client, **arguments).run_result(transcript, **options)

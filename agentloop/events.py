@@ -1,0 +1,133 @@
+"""What happens in a run. Streams yield these, watching hooks receive their fields, and the
+summary is folded from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from agentloop.errors import ProviderError
+from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
+from agentloop.summary import ConversationContext, ConversationSummary
+from agentloop.transcript import ToolCallPart, ToolResultPart
+
+
+@dataclass(frozen=True)
+class ConversationStarted:
+    """The first event of a run."""
+
+    context: ConversationContext
+
+
+@dataclass(frozen=True)
+class RequestPrepared:
+    """This request, as the `prepare_request` hooks left it, is sent next."""
+
+    request: ModelRequest
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """The next piece of the reply's text."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ThinkingDelta:
+    """The next piece of the model's reasoning."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class DeltasDiscarded:
+    """Drop the deltas shown for the current request: that reply will not be used."""
+
+
+@dataclass(frozen=True)
+class RetryScheduled:
+    """An attempt failed, and another follows after `attempt.wait_seconds`."""
+
+    attempt: AttemptRecord
+    error: ProviderError
+
+
+@dataclass(frozen=True)
+class AttemptStarted:
+    """A client tells the loop that a retry is now under way. Streams and hooks never see it."""
+
+
+@dataclass(frozen=True)
+class ResponseReceived:
+    """The model replied. A `discarded` reply was cut off, and is not in the transcript."""
+
+    response: ModelResponse
+    discarded: bool = False
+    estimated_cost_usd: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelFailed:
+    """A model call failed, after any retries."""
+
+    error: Exception
+
+
+@dataclass(frozen=True)
+class ToolStarted:
+    """A call has passed every check, and runs next."""
+
+    call: ToolCallPart
+
+
+@dataclass(frozen=True)
+class ToolFinished:
+    """A call has its result. One that was invalid or denied finishes without having started."""
+
+    call: ToolCallPart
+    result: ToolResultPart
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class StallDetected:
+    """The model has asked for the same call `count` times."""
+
+    tool_name: str
+    count: int
+
+
+@dataclass(frozen=True)
+class BudgetWarned:
+    """The run has passed a `warn_at` fraction of its iterations, or of its time in seconds."""
+
+    kind: Literal["iterations", "time"]
+    used: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class ConversationEnded:
+    """The last event. When a run raises, hooks get it and the stream raises in its place."""
+
+    summary: ConversationSummary
+
+
+ClientEvent = TextDelta | ThinkingDelta | DeltasDiscarded | RetryScheduled
+"""What a client's stream yields."""
+
+Event = (
+    ClientEvent
+    | ConversationStarted
+    | RequestPrepared
+    | ResponseReceived
+    | ModelFailed
+    | ToolStarted
+    | ToolFinished
+    | StallDetected
+    | BudgetWarned
+    | ConversationEnded
+)
+"""What an agent's stream yields."""
+
+Step = ClientEvent | AttemptStarted | ModelResponse
+"""What `Client.exchange` yields. The response comes last."""

@@ -1,0 +1,197 @@
+"""Carries out a run in this process: the loop's `Runtime`, on a client, hooks and a store."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from functools import partial
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from agentloop.client import Call, Client, Steps
+from agentloop.decisions import Verdict
+from agentloop.errors import ConfigurationError, ProviderError, StoreError
+from agentloop.events import Event
+from agentloop.hooks import Hooks, Registry, logged
+from agentloop.loop import Cancelled, ToolJob
+from agentloop.provider import ModelRequest, ModelResponse, Usage
+from agentloop.record import Json
+from agentloop.scope import CURRENT, Scope
+from agentloop.spending import NO_PRICE, Ledger
+from agentloop.store import Journal
+from agentloop.summary import ConversationContext, ConversationSummary
+from agentloop.tools import AnyTool, result_of, result_of_error
+from agentloop.transcript import Entry, ToolCallPart, ToolResultPart, Transcript
+from agentloop.waiting import BlockingWaiter, Job, Waiter
+
+WATCHER_GRACE_SECONDS = 0.2
+
+T = TypeVar("T")
+
+
+class _ToolJob:
+    def __init__(self, job: Job[tuple[ToolResultPart, float]], scope: Scope) -> None:
+        self._job, self._scope, self.result = job, scope, job.result
+
+    @property
+    def done(self) -> bool:
+        return self._job.done
+
+    def cancel(self) -> None:
+        self._scope.abandoned = True
+        self._job.cancel()
+
+
+class LocalRuntime:
+    """One run's surroundings. `Runtime` says what each method does."""
+
+    def __init__(
+        self,
+        client: Client,
+        call: Call,
+        context: ConversationContext,
+        registry: Registry,
+        ledger: Ledger,
+        *,
+        deps: object = None,
+        journal: Journal | None = None,
+        parent: Scope | None = None,
+    ) -> None:
+        self._client, self._call, self._waiter, self._context = client, call, call.waiter, context
+        self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
+        self._hooks = Hooks(registry, context, lambda it: call.waiter.resolve(it, call.deadline))
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def new_id(self) -> str:
+        return new_id()
+
+    def check(self) -> None:
+        if self._parent and self._parent.cancelled:
+            raise Cancelled
+
+    async def open(self, transcript: Transcript) -> None:
+        for client in self._client.members() if self._ledger.needs_prices else ():
+            trial = Usage(input_tokens=1, output_tokens=1)
+            if not client.reports_cost and self._price(client.name, client.model, trial) is None:
+                raise ConfigurationError(NO_PRICE.format(f"{client.name}:{client.model}"))
+        if self._journal:
+            current = await self._off_loop(partial(self._journal.open, transcript))
+            transcript.messages[:] = current.messages
+            transcript.started_calls[:] = current.started_calls
+
+    def record(self, entry: Entry) -> None:
+        if self._journal:
+            self._journal.unsaved.append(entry)
+
+    async def save(self) -> None:
+        if self._journal and self._journal.unsaved:
+            await self._off_loop(self._journal.flush)
+
+    def close(self, summarise: Callable[[StoreError | None], ConversationSummary]) -> None:
+        if self._journal:
+            self._journal.close(summarise)
+
+    async def _off_loop(self, function: Callable[[], T]) -> T:
+        return function() if self._waiter.blocking else await self._waiter.run(function)
+
+    async def notify(self, *events: Event) -> None:
+        if not self._hooks.registry:
+            return
+        # Every plain watcher is called before anything is awaited, so no cancellation skips one.
+        if unfinished := [it for event in events for it in self._hooks.watch(event)]:
+            job = self._waiter.start_task(partial(_await_watchers, unfinished))
+            deadline = max(self._call.deadline, self.now() + WATCHER_GRACE_SECONDS)
+            await self._waiter.until(lambda: job.done, deadline)
+
+    async def prepare_request(self, request: ModelRequest) -> ModelRequest:
+        if "prepare_request" not in self._hooks.registry:
+            return request
+        return await self._in_scope(self._hooks.prepare_request(request))
+
+    async def before_tool(self, call: ToolCallPart) -> Verdict | None:
+        if "before_tool" not in self._hooks.registry:
+            return None
+        return await self._in_scope(self._hooks.before_tool(call))
+
+    async def recover(self, request: ModelRequest, error: ProviderError) -> bool:
+        return await self._in_scope(self._hooks.recover(request, error))
+
+    async def _in_scope(self, deciding: Awaitable[T]) -> T:
+        scope = self._scope("", self._call.deadline)
+        token = CURRENT.set(scope)
+        try:
+            return await deciding
+        finally:
+            scope.open = False
+            with suppress(ValueError):  # the garbage collector closes us from another context
+                CURRENT.reset(token)
+
+    def _scope(self, call_id: str, deadline: float) -> Scope:
+        return Scope(self._context, call_id, deadline, self._ledger, self._hooks, self._parent)
+
+    def estimate_cost(self, response: ModelResponse) -> float | None:
+        cost = self._price(response.provider, response.model, response.usage)
+        if cost is None and response.provider == self._client.name:
+            # Servers answer under dated or internal names that a price list may lack.
+            asked = response.origin.model if response.origin else response.model
+            if asked != response.model:
+                return self._price(response.provider, asked, response.usage)
+        return cost
+
+    def _price(self, provider: str, model: str, usage: Usage) -> float | None:
+        cost, scope = self._hooks.estimate_cost(provider, model, usage), self._parent
+        while cost is None and scope:
+            cost, scope = scope.hooks.estimate_cost(provider, model, usage), scope.parent
+        return cost
+
+    def ask(self, request: ModelRequest) -> Steps:
+        return self._client.exchange(request, self._call)
+
+    def start_tool(
+        self, tool: AnyTool, call: ToolCallPart, arguments: Json, deadline: float
+    ) -> ToolJob:
+        if tool.deps_parameter and self._deps is not None:
+            arguments["deps"] = self._deps
+        scope, waiter = self._scope(call.id, deadline), self._waiter
+        work = partial(perform, tool, call, arguments, scope, waiter)
+        return _ToolJob((waiter.start_task if tool.is_async else waiter.start_thread)(work), scope)
+
+    async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
+        parent = self._parent
+        await self._waiter.until(
+            lambda: any(job.done for job in jobs) or (parent and parent.cancelled), deadline
+        )
+
+
+def new_id() -> str:
+    """A random id for a conversation or a call."""
+    return os.urandom(12).hex()
+
+
+async def perform(
+    tool: AnyTool, call: ToolCallPart, arguments: Json, scope: Scope, waiter: Waiter
+) -> tuple[ToolResultPart, float]:
+    """Run a call where it was started, in a task or on a thread: its result, and its seconds."""
+    began = time.monotonic()
+    CURRENT.set(scope)
+    try:
+        with scope.hooks.around_tool(call):
+            value: Any = tool.function(**arguments)
+            if tool.is_async:
+                value = await value
+            elif isawaitable(value):  # an async function behind a plain decorator
+                value = await BlockingWaiter(waiter.event_loop()).resolve(value, scope.deadline)
+        result = result_of(call, value)
+    except Exception as error:
+        result = result_of_error(call, error)
+    finally:
+        scope.open = False
+    return result, time.monotonic() - began
+
+
+async def _await_watchers(unfinished: list[Awaitable[Any]]) -> None:
+    for awaitable in unfinished:
+        with logged(getattr(awaitable, "__name__", "watching this event")):
+            await awaitable

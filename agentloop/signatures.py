@@ -1,0 +1,163 @@
+"""Turns a function's signature, or a JSON Schema, into a schema and a check of arguments."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import from_json, to_json
+
+from agentloop.errors import ConfigurationError, ToolError, describe
+from agentloop.record import Json
+
+
+class Arguments(NamedTuple):
+    """A tool's parameters. `check` returns the values to call it with, or raises `ToolError`."""
+
+    schema: Json
+    check: Callable[[Json], Json]
+
+
+class Untitled(GenerateJsonSchema):
+    """Leaves out the titles that only repeat a field's name, and cost tokens on each call."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        """Never."""
+        return False
+
+
+def underlying(function: Callable[..., Any]) -> Any:
+    """The function that a partial or a decorator stands for."""
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.unwrap(function)
+
+
+def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
+    text = inspect.getdoc(underlying(function)) or ""
+    if "\n" not in text:
+        return text, {}
+    from docstring_parser import parse
+
+    parsed = parse(text)
+    if not parsed.params:
+        return text, {}
+    notes = {param.arg_name: param.description for param in parsed.params if param.description}
+    return (parsed.description or "").strip(), notes
+
+
+def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str]) -> Arguments:
+    """Describe and check the parameters of `function`, other than `deps`."""
+    fixed = {"deps", *getattr(function, "keywords", ())}
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    try:
+        model, schema = _model(function, parameters, notes)
+    except Exception:
+        for parameter in parameters:
+            try:
+                _model(function, [parameter], notes)
+            except Exception as error:
+                reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+                raise ConfigurationError(
+                    f"The tool {tool} cannot offer its parameter {parameter.name!r}: {reason}. "
+                    "Use named parameters of JSON-like types, dataclasses or pydantic models, "
+                    "defined at module level; pass other objects as `deps`."
+                ) from None
+        raise
+    names = [parameter.name for parameter in parameters]
+
+    def check(arguments: Json) -> Json:
+        # Going through JSON gives the tool its own copy, and lets strict types accept text.
+        try:
+            values = model.__pydantic_validator__.validate_json(to_json(arguments))
+        except ValidationError as error:
+            raise ToolError(f"Invalid arguments: {describe(error)}") from None
+        return dict(zip(names, vars(values).values(), strict=True))
+
+    return Arguments(schema, check)
+
+
+def _model(
+    function: Callable[..., Any], parameters: list[inspect.Parameter], notes: dict[str, str]
+) -> tuple[type[BaseModel], Json]:
+    # Fields get numbered names, because a parameter's own may be one that pydantic reserves.
+    fields: Json = {}
+    for number, parameter in enumerate(parameters):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"it is {parameter.kind.description}")
+        note: Json = {"description": notes[parameter.name]} if parameter.name in notes else {}
+        hint = Annotated[_hint(function, parameter), Field(alias=parameter.name, **note)]  # type: ignore[valid-type]
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"p{number}"] = (hint, default)
+    model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+    schema = model.model_json_schema(schema_generator=Untitled)
+    del schema["title"]
+    return model, schema
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Resolve one annotation alone: those of `deps` and the result need not be importable."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    source, closure = underlying(function), {}
+    source = source if inspect.isroutine(source) else type(source).__call__
+    if getattr(source, "__closure__", None):
+        with suppress(ValueError):
+            closure = dict(inspect.getclosurevars(source).nonlocals)
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    scope = getattr(source, "__globals__", {})
+    return get_type_hints(holder, scope, closure, include_extras=True)["hint"]
+
+
+def from_schema(tool: str, schema: Json) -> Arguments:
+    """Check arguments against an explicit JSON Schema. Nothing is ever fetched."""
+    validate = schema_checker(schema, f"The parameters of the tool {tool}")
+
+    def check(arguments: Json) -> Json:
+        if problems := validate(arguments):
+            raise ToolError(f"Invalid arguments: {problems}")
+        return dict(from_json(to_json(arguments)))
+
+    return Arguments(schema, check)
+
+
+def schema_checker(schema: Json, subject: str) -> Callable[[object], str]:
+    """A function that says how a value breaks `schema`, or gives "" if it does not."""
+    from itertools import islice
+
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    def follow(resource: Any, resolver: Any) -> None:
+        resolver = resolver.in_subresource(resource)
+        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
+            resolver.lookup(resource.contents["$ref"])
+        for inner in resource.subresources():
+            follow(inner, resolver)
+
+    kind = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+        root = DRAFT202012.detect(schema).create_resource(schema)
+        follow(root, Registry().resolver_with_root(root))
+    except SchemaError as error:
+        reason = f"{error.message} at {error.json_path}"
+        raise ConfigurationError(f"{subject}: not a valid JSON Schema ({reason}).") from None
+    except Unresolvable as error:
+        raise ConfigurationError(
+            f"{subject}: the $ref {error.ref!r} is not in the schema, and none is ever fetched."
+        ) from None
+    validator = kind(schema, registry=Registry())
+
+    def problems(value: Any) -> str:
+        found = islice(validator.iter_errors(value), 10)
+        return "; ".join(f"{error.json_path}: {error.message[:300]}" for error in found)
+
+    return problems

@@ -1,0 +1,97 @@
+"""The interface to durable storage, and the journal through which a run writes to it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from threading import Lock
+from typing import ParamSpec, Protocol, TypeVar
+
+from agentloop.errors import AgentLoopError, StoreError
+from agentloop.summary import ConversationContext, ConversationSummary
+from agentloop.transcript import Entry, ToolStart, Transcript
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Claim(Protocol):
+    """One run's sole right to advance a conversation. Calls come from any thread, one at a time."""
+
+    @property
+    def transcript(self) -> Transcript:
+        """What was stored when the claim was made: `Transcript.apply` over all the entries."""
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Store all the entries durably or none of them. Raise if the claim has been lost."""
+
+    def release(self, summary: ConversationSummary) -> None:
+        """Store the summary. Give up the claim even if that fails."""
+
+
+class Store(Protocol):
+    """Where an agent keeps its conversations. A dead process's claim must lapse."""
+
+    def claim(self, context: ConversationContext) -> Claim:
+        """Open or create a conversation. Raise `ConversationBusy` if another run holds it."""
+
+
+class Journal:
+    """Writes one run's entries in order, even when a write is still under way as the run ends."""
+
+    def __init__(self, store: Store, context: ConversationContext) -> None:
+        self._store, self._context = store, context
+        self._claim: Claim | None = None
+        self._closed = False
+        self._lock = Lock()
+        self.unsaved: deque[Entry] = deque()
+
+    def open(self, given: Transcript) -> Transcript:
+        """Claim the conversation, and return the transcript to go on from."""
+        with self._lock:
+            if self._closed:
+                return given
+            self._claim = _guarded(self._store.claim, self._context)
+            stored = self._claim.transcript
+            if not given.messages:
+                return stored
+            if given.messages[: len(stored.messages)] != stored.messages:
+                raise StoreError(
+                    f"The stored conversation {self._context.conversation_id!r} has moved on from "
+                    "this transcript, or differs from it. Pass an empty Transcript() to go on from "
+                    "the stored one, or use a new conversation_id."
+                )
+            pending = {call.id for call in given.pending_tool_calls()}
+            started = sorted(pending & {*given.started_calls, *stored.started_calls})
+            self.unsaved.extend(given.messages[len(stored.messages) :])
+            self.unsaved.extend(ToolStart(call_id=call_id) for call_id in started)
+            return Transcript(messages=given.messages, started_calls=started)
+
+    def flush(self) -> None:
+        """Write what is unsaved. What could not be written stays unsaved."""
+        with self._lock:
+            if self._claim and (entries := list(self.unsaved.copy())):
+                _guarded(self._claim.append, entries)
+                for _ in entries:
+                    self.unsaved.popleft()
+
+    def close(self, summarise: Callable[[StoreError | None], ConversationSummary]) -> None:
+        """Write the rest and the summary, which tells if the rest failed, and end the claim."""
+        failure = None
+        try:
+            self.flush()
+        except StoreError as error:
+            failure = error
+            raise
+        finally:
+            with self._lock:
+                self._closed, claim, self._claim = True, self._claim, None
+                if claim:
+                    _guarded(claim.release, summarise(failure))
+
+
+def _guarded(action: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    try:
+        return action(*args, **kwargs)
+    except AgentLoopError:
+        raise
+    except Exception as error:
+        raise StoreError(f"The store failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,186 @@
+"""Functions as tools: their options, the check of a call, and the result that the model sees."""
+
+import inspect
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, update_wrapper
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from pydantic_core import to_json, to_jsonable_python
+
+from agentloop import signatures
+from agentloop.errors import ConfigurationError, ToolError
+from agentloop.provider import ToolSchema
+from agentloop.record import Json
+from agentloop.transcript import DocumentPart, ImagePart, ToolCallPart, ToolResultPart
+
+logger = logging.getLogger("agentloop")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ToolOptions(TypedDict, total=False):
+    """The keywords of `tool`, which `Tool` describes."""
+
+    parameters: Json | None
+    name: str
+    description: str | None
+    timeout_seconds: float | None
+    parallel_safe: bool
+    needs_approval: bool
+    idempotent: bool
+    strict: bool
+
+
+@dataclass(eq=False)
+class Tool(Generic[P, R]):
+    """A function with its options. It stays callable, as a method too.
+
+    Attributes:
+        parameters: A JSON Schema to offer and check, in place of the signature.
+        name: By default the function's.
+        description: By default the docstring.
+        timeout_seconds: After this long the run goes on without the call.
+        parallel_safe: If false, the call runs with no other call of its batch beside it.
+        needs_approval: Pause the run until someone allows the call.
+        idempotent: A call that was interrupted may run again on resume.
+        strict: Ask the provider to constrain the arguments to the schema.
+    """
+
+    function: Callable[P, R]
+    parameters: Json | None = None
+    name: str = ""
+    description: str | None = None
+    timeout_seconds: float | None = None
+    parallel_safe: bool = True
+    needs_approval: bool = False
+    idempotent: bool = False
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or isinstance(self.function, type):
+            raise ConfigurationError(f"A tool must be a function, not {self.function!r:.80}.")
+        source = signatures.underlying(self.function)
+        self.name = self.name or str(getattr(source, "__name__", type(source).__name__))
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ConfigurationError(
+                f"{self.name!r} cannot name a tool: use tool(name=...) with 1 to 64 ASCII "
+                "letters, digits, _ or -."
+            )
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise ConfigurationError(f"The tool {self.name} yields: make it return its result.")
+        if self.timeout_seconds is not None and not self.timeout_seconds > 0:
+            raise ConfigurationError(f"The tool {self.name} needs a timeout_seconds above 0.")
+        update_wrapper(self, self.function, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function."""
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """Bind a method to its object."""
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        return replace(self, function=self.function.__get__(instance, owner))
+
+    @cached_property
+    def _declaration(self) -> tuple[ToolSchema, Callable[[Json], Json]]:
+        summary, notes = signatures.read_docstring(self.function)
+        if self.parameters is None:
+            schema, check = signatures.from_signature(self.name, self.function, notes)
+        else:
+            schema, check = signatures.from_schema(self.name, self.parameters)
+        text = summary if self.description is None else self.description
+        offer = ToolSchema(name=self.name, description=text, parameters=schema, strict=self.strict)
+        return offer, check
+
+    @property
+    def schema(self) -> ToolSchema:
+        """What the model is told."""
+        return self._declaration[0]
+
+    @cached_property
+    def deps_parameter(self) -> inspect.Parameter | None:
+        """The parameter that receives the run's `deps`, if there is one."""
+        return inspect.signature(self.function).parameters.get("deps")
+
+    @property
+    def needs_deps(self) -> bool:
+        """Whether the function cannot be called without `deps`."""
+        return bool(self.deps_parameter and self.deps_parameter.default is inspect.Parameter.empty)
+
+    @cached_property
+    def is_async(self) -> bool:
+        """Whether the function runs on an event loop, and not on a thread."""
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    def check(self, call: ToolCallPart) -> Json:
+        """The keywords to call the function with. Raises if the model's arguments do not fit."""
+        if call.unparsed is not None:
+            raise ToolError("Invalid arguments: they must be one valid JSON object.")
+        if self.deps_parameter and "deps" in call.arguments:
+            raise ToolError("Invalid arguments: deps: there is no such parameter.")
+        return self._declaration[1](call.arguments)
+
+
+AnyTool = Tool[..., Any]
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Give a function the options that `Tool` lists. Plain functions are tools without this."""
+    if function is None:
+        return lambda function: tool(function, **options)
+    return replace(function, **options) if isinstance(function, Tool) else Tool(function, **options)
+
+
+def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, AnyTool]:
+    """Make tools of functions, and refuse two with one name."""
+    tools: dict[str, AnyTool] = {}
+    for function in functions:
+        made = function if isinstance(function, Tool) else Tool(function)
+        if made.name in tools:
+            raise ConfigurationError(f"Two tools are named {made.name}: use tool(name=...).")
+        tools[made.name] = made
+    return tools
+
+
+def result_of(call: ToolCallPart, value: object) -> ToolResultPart:
+    """A return value as the model sees it: text as it is, media as media, the rest as JSON."""
+    media: list[ImagePart | DocumentPart] = []
+    if not isinstance(value, str):
+        items = value if isinstance(value, list | tuple) else [value]
+        if media := [item for item in items if isinstance(item, ImagePart | DocumentPart)]:
+            rest = [item for item in items if not isinstance(item, ImagePart | DocumentPart)]
+            value = "\n".join(map(_text, rest))
+    return ToolResultPart(
+        call_id=call.id, tool_name=call.tool_name, content=_text(value), media=tuple(media)
+    )
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        try:
+            return to_json(value, inf_nan_mode="strings", fallback=str).decode()
+        except ValueError:  # pydantic refuses the lone surrogates that file names can hold
+            return json.dumps(value, default=lambda item: to_jsonable_python(item, fallback=str))
+    except (ValueError, TypeError, RecursionError) as error:
+        logger.error("A tool returned a %s that cannot be written as JSON.", type(value).__name__)
+        raise ToolError("The tool ran, but its result cannot be written as JSON.") from error
+
+
+def result_of_error(call: ToolCallPart, error: Exception) -> ToolResultPart:
+    """An exception as the model sees it. Only a `ToolError`'s text is meant for the model."""
+    if isinstance(error, ToolError):
+        return ToolResultPart.failure(call, str(error))
+    logger.error("The tool %s failed.", call.tool_name, exc_info=error)
+    return ToolResultPart.failure(call, f"The tool failed with {type(error).__name__}.")

@@ -1,0 +1,297 @@
+"""A conversation's whole state, in a form that every provider can continue.
+
+Invariants: the first message is the user's; results stand in the message right after their
+calls, one each; and only the last turn may have calls without results.
+"""
+
+import json
+import zlib
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, ValidationError, model_validator
+
+from agentloop.errors import TranscriptError, describe
+from agentloop.parts import (
+    Citation,
+    DocumentPart,
+    HostedToolPart,
+    ImagePart,
+    Part,
+    Source,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+from agentloop.record import Json, Record
+
+__all__ = [
+    "Citation",
+    "DocumentPart",
+    "Entry",
+    "HostedToolPart",
+    "ImagePart",
+    "Message",
+    "Origin",
+    "Part",
+    "Prompt",
+    "Source",
+    "TextPart",
+    "ThinkingPart",
+    "ToolCallPart",
+    "ToolResultPart",
+    "ToolStart",
+    "Transcript",
+    "final_text",
+]
+
+FORMAT_VERSION = 1
+OUTCOME_UNKNOWN = (
+    "This call started but was interrupted, so its outcome is unknown. "
+    "It may have taken effect: check before you repeat it."
+)
+NEVER_RAN = "This call was not run, because the user wrote a new message first."
+
+Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart]
+
+
+class StopReason(StrEnum):
+    """Why the model stopped. A reason that no member covers is `UNKNOWN`."""
+
+    END_TURN = "end_turn"
+    TOOL_USE = "tool_use"
+    MAX_TOKENS = "max_tokens"
+    STOP_SEQUENCE = "stop_sequence"
+    REFUSAL = "refusal"
+    ERROR = "error"
+    PAUSED = "paused"
+    UNKNOWN = "unknown"
+
+
+def checksum(content: Sequence[Part]) -> int:
+    """Identify content. Defaults are left out, so that a new field changes no stored value."""
+    total = 0
+    for part in content:
+        total = zlib.crc32(part.__pydantic_serializer__.to_json(part, exclude_defaults=True), total)
+    return total
+
+
+class Origin(Record):
+    """An assistant turn as its API wrote it, replayed to the same provider, API and model.
+
+    Attributes:
+        raw: The turn's wire form: a list of items, for the providers that use `agentloop.wire`.
+        state: What later requests must echo, such as a container id.
+        checksum: Of the content that `raw` stands for. It is filled in for you.
+    """
+
+    provider: str
+    api: str
+    model: str
+    raw: Any = Field(repr=False)
+    state: Json = Field(default_factory=dict)
+    checksum: int | None = None
+
+    @property
+    def author(self) -> tuple[str, str, str]:
+        """The provider, API and model."""
+        return self.provider, self.api, self.model
+
+
+class Turn(Record):
+    """Content, tied to the origin that it came with."""
+
+    content: tuple[Part, ...]
+    origin: Origin | None = None
+
+    @model_validator(mode="after")
+    def _seal_origin(self) -> Self:
+        if self.origin is not None and self.origin.checksum is None:
+            sealed = self.origin.model_copy(update={"checksum": checksum(self.content)})
+            self.__dict__["origin"] = sealed
+        return self
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join([part.text for part in self.content if part.type == "text"])
+
+    @property
+    def tool_calls(self) -> list[ToolCallPart]:
+        """The calls of local tools, in order."""
+        return [part for part in self.content if part.type == "tool_call"]
+
+    def intact_origin(self) -> Origin | None:
+        """The origin, unless the content has been edited since it was made."""
+        intact = self.origin is not None and self.origin.checksum == checksum(self.content)
+        return self.origin if intact else None
+
+
+class Message(Turn):
+    """One turn. An assistant's message also keeps why the model stopped."""
+
+    role: Literal["user", "assistant"]
+    stop_reason: StopReason | None = None
+
+    @classmethod
+    def from_prompt(cls, prompt: Prompt) -> Self:
+        """A user message from text, or from a list of text and media."""
+        pieces: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
+        if not all(isinstance(p, str | TextPart | ImagePart | DocumentPart) for p in pieces):
+            raise TranscriptError("A prompt is text, or a list of text, images and documents.")
+        parts = [TextPart(text=piece) if isinstance(piece, str) else piece for piece in pieces]
+        if not any(part.type != "text" or part.text.strip() for part in parts):
+            raise TranscriptError("The prompt is empty.")
+        return cls(role="user", content=tuple(parts))
+
+    @property
+    def tool_results(self) -> list[ToolResultPart]:
+        """The results in this message, in order."""
+        return [part for part in self.content if part.type == "tool_result"]
+
+
+class ToolStart(Record):
+    """The fact that a call is about to run, which is recorded before it does."""
+
+    call_id: str
+
+
+Entry = Message | ToolStart | ToolResultPart
+"""One change to a transcript. Stores keep these, and `Transcript.apply` replays them."""
+
+
+class Transcript(Record):
+    """The messages so far. Save it with `model_dump_json`, and load it with `model_validate_json`.
+
+    Attributes:
+        started_calls: The ids of pending calls that have begun to run.
+    """
+
+    model_config = ConfigDict(frozen=False)
+
+    version: Literal[1] = 1
+    messages: list[Message] = Field(default_factory=list)
+    started_calls: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        """Load a saved transcript, or raise `TranscriptError` with the reason why not."""
+        try:
+            saved = json.loads(json_data.encode() if isinstance(json_data, str) else json_data)
+        except (ValueError, RecursionError) as error:
+            raise TranscriptError(f"The transcript is not valid JSON: {error}") from None
+        version = saved.get("version") if isinstance(saved, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise TranscriptError(
+                f"The transcript has format version {version}, and this agentloop reads up to "
+                f"version {FORMAT_VERSION}. Upgrade agentloop."
+            )
+        try:
+            transcript = cls.model_validate(saved, **options)
+        except ValidationError as error:
+            raise TranscriptError(f"The transcript is damaged: {describe(error)}") from None
+        transcript.check_invariants()
+        return transcript
+
+    def add_user_message(self, prompt: Prompt) -> None:
+        """Append the user's next message. Calls still pending are answered as not run."""
+        message = Message.from_prompt(prompt)
+        for result in self.closing_results():
+            self.apply(result)
+        self.apply(message)
+
+    def pending_tool_calls(self) -> list[ToolCallPart]:
+        """The calls of the last assistant turn that have no result yet."""
+        if not self.messages:
+            return []
+        last = self.messages[-1]
+        if last.role == "assistant" or len(self.messages) == 1:
+            return last.tool_calls
+        answered = {result.call_id for result in last.tool_results}
+        return [call for call in self.messages[-2].tool_calls if call.id not in answered]
+
+    def closing_results(self) -> list[ToolResultPart]:
+        """Results that give up the pending calls, and say truly whether each had started."""
+        started = self.started_calls
+        return [
+            ToolResultPart.failure(call, OUTCOME_UNKNOWN if call.id in started else NEVER_RAN)
+            for call in self.pending_tool_calls()
+        ]
+
+    def apply(self, entry: Entry) -> None:
+        """Make one change. A paused turn and its continuation become one message."""
+        if isinstance(entry, Message):
+            last = self.messages[-1] if self.messages else None
+            if last and last.stop_reason is StopReason.PAUSED and entry.role == "assistant":
+                self.messages[-1] = _joined(last, entry)
+            else:
+                self.messages.append(entry)
+        elif isinstance(entry, ToolResultPart):
+            self._add_result(entry)
+        elif entry.call_id not in self.started_calls:
+            self.started_calls.append(entry.call_id)
+
+    def _add_result(self, result: ToolResultPart) -> None:
+        if all(call.id != result.call_id for call in self.pending_tool_calls()):
+            raise TranscriptError(f"No call with the id {result.call_id!r} waits for a result.")
+        last = self.messages[-1]
+        if last.role == "assistant":
+            self.messages.append(Message(role="user", content=(result,)))
+        else:
+            order = {call.id: place for place, call in enumerate(self.messages[-2].tool_calls)}
+            results = sorted([*last.tool_results, result], key=lambda part: order[part.call_id])
+            others = [part for part in last.content if part.type != "tool_result"]
+            self.messages[-1] = last.model_copy(update={"content": (*results, *others)})
+        if result.call_id in self.started_calls:
+            self.started_calls.remove(result.call_id)
+
+    def check_invariants(self) -> None:
+        """Raise `TranscriptError`, naming the message, if no provider could continue from here."""
+        waiting: list[str] = []
+        for index, message in enumerate(self.messages):
+            if problem := _problem(message, waiting, index, index == len(self.messages) - 1):
+                raise TranscriptError(f"Message {index} of the transcript {problem}.")
+            waiting = [call.id for call in message.tool_calls]
+
+
+_ALLOWED_PARTS = {
+    "user": {"text", "tool_result", "image", "document"},
+    "assistant": {"text", "thinking", "tool_call", "hosted_tool", "image", "document"},
+}
+
+
+def _problem(message: Message, waiting: list[str], index: int, is_last: bool) -> str | None:
+    calls = [call.id for call in message.tool_calls]
+    answers = [result.call_id for result in message.tool_results]
+    if index == 0 and message.role != "user":
+        return "must be the user's"
+    if not message.content:
+        return "is empty"
+    if misplaced := {part.type for part in message.content} - _ALLOWED_PARTS[message.role]:
+        return f"has the role {message.role}, and so cannot hold a {min(misplaced)} part"
+    if "" in calls or len(set(calls)) < len(calls):
+        return "has a tool call whose id is blank or repeated"
+    if stray := set(answers).difference(waiting):
+        return f"has a result for {min(stray)!r}, which the message before it did not call"
+    if len(set(answers)) < len(answers):
+        return "has two results for one call"
+    if len(answers) < len(waiting) and not (is_last and message.role == "user"):
+        return f"lacks a result for the call {min(set(waiting).difference(answers))!r}"
+    return None
+
+
+def _joined(paused: Message, rest: Message) -> Message:
+    first, second, origin = paused.intact_origin(), rest.intact_origin(), None
+    if first and second and first.author == second.author:
+        if isinstance(first.raw, list) and isinstance(second.raw, list):
+            whole = {"raw": first.raw + second.raw, "state": first.state | second.state}
+            origin = second.model_copy(update={**whole, "checksum": None})
+    content = paused.content + rest.content
+    return Message(role="assistant", content=content, origin=origin, stop_reason=rest.stop_reason)
+
+
+def final_text(transcript: Transcript) -> str:
+    """The text of the last assistant message, or "" if there is none."""
+    return next((m.text for m in reversed(transcript.messages) if m.role == "assistant"), "")

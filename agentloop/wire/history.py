@@ -1,0 +1,165 @@
+"""Turns a conversation into a request body. This is the one place where history is repaired.
+
+A turn is replayed as it came to the provider, API and model that made it. For any other it is
+rebuilt from its parts, without what that API would refuse. Within a run each message is encoded
+once: the bytes are kept here, never on the message, which a hook may copy and edit.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from copy import deepcopy
+from operator import is_
+from typing import Any
+
+from pydantic_core import to_json
+
+from agentloop.errors import ConfigurationError
+from agentloop.provider import ModelRequest, StopReason
+from agentloop.transcript import HostedToolPart, Message, Part, TextPart
+from agentloop.wire.codec import Codec, Items
+
+_ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def safe_name(name: str) -> str:
+    """A tool name that every API accepts, for replaying one that a model made up."""
+    return _ILLEGAL_IN_NAMES.sub("_", name)[:64] or "unnamed"
+
+
+class _Repair:
+    """Gives each message's history items. It must see the messages in order."""
+
+    def __init__(self, codec: Codec, provider: str) -> None:
+        self._codec, self._author = codec, (provider, codec.api, codec.model)
+        self.used_ids: set[str] = set()
+        self.renamed: dict[str, str] = {}
+
+    def items(self, message: Message, *, is_last: bool) -> Items:
+        if message.role == "assistant":
+            self.renamed = {}
+            if all(part.type == "text" and not part.text.strip() for part in message.content):
+                return ()
+            origin, ids = message.intact_origin(), [call.id for call in message.tool_calls]
+            # A pause that was never continued may end in a hosted call without its result.
+            unfinished = message.stop_reason is StopReason.PAUSED and not is_last
+            if origin and origin.author == self._author and not unfinished:
+                if self.used_ids.isdisjoint(ids):
+                    self.used_ids.update(ids)
+                    return self._codec.replay(origin)
+        parts = tuple(part for part in map(self._part, message.content) if part is not None)
+        if parts != message.content:
+            message = message.model_copy(update={"content": parts})
+        return self._codec.encode_message(message) if parts else ()
+
+    def _part(self, part: Part) -> Part | None:
+        if part.type == "tool_result":
+            if part.call_id in self.renamed:
+                return part.model_copy(update={"call_id": self.renamed[part.call_id]})
+        elif part.type == "tool_call":
+            changes = {"id": self._legal_id(part.id), "tool_name": safe_name(part.tool_name)}
+            return part.model_copy(update=changes)
+        elif part.type == "hosted_tool":
+            return _as_text(part)
+        elif part.type == "thinking" or (part.type == "text" and not part.text.strip()):
+            return None
+        return part
+
+    def _legal_id(self, call_id: str) -> str:
+        legal, digest = call_id, 0
+        while legal in self.used_ids or (legal == call_id and not self._accepts(call_id)):
+            digest = zlib.crc32(f"{call_id} {len(self.used_ids)}".encode(), digest)
+            legal = f"c{digest:08x}"  # nine letters and digits suit the strictest API
+        self.used_ids.add(legal)
+        if legal != call_id:
+            self.renamed[call_id] = legal
+        return legal
+
+    def _accepts(self, call_id: str) -> bool:
+        return self._codec.call_id.fullmatch(call_id) is not None
+
+
+def _as_text(part: HostedToolPart) -> TextPart:
+    """No API takes another's hosted calls, so the model is told what came of them."""
+    lines = [f"[Used {part.kind}: {json.dumps(part.arguments, ensure_ascii=False)}]", part.output]
+    lines += [f"- {source.title or ''} {source.url or ''}" for source in part.sources]
+    return TextPart(text="".join(f"{line}\n" for line in lines if line))
+
+
+class BodyEncoder:
+    """Encodes the requests of one run, reusing the bytes of what has not changed."""
+
+    def __init__(self, codec: Codec, provider: str) -> None:
+        self._codec, self._provider = codec, provider
+        self._reset()
+
+    def _reset(self) -> None:
+        self._repair = _Repair(self._codec, self._provider)
+        self._settled: tuple[Message, ...] = ()
+        self._bytes = bytearray()
+
+    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> bytes:
+        """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
+        codec, fields = self._codec, _merged(settings, request.extra_body)
+        if codec.history_field in request.extra_body or "tools" in request.extra_body:
+            raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
+        fields.pop(codec.history_field, None)
+        self._settle(request.messages[:-1])
+        last: Items = ()
+        if request.messages:
+            # The last message is encoded again next time, when it may have changed.
+            repair = self._repair
+            if request.messages[-1].tool_calls:
+                repair = deepcopy(repair, {id(codec): codec})
+            last = codec.mark_last(repair.items(request.messages[-1], is_last=True), request)
+        opening = [dump(fields)[:-1], b"," if fields else b""]
+        opening += [b'"tools":[', tools, b"],"] if tools else []
+        history: list[bytes | bytearray] = [
+            listed(codec.encode_preamble(request)),
+            self._bytes,
+            listed(last),
+        ]
+        pieces = [each for piece in history if piece for each in (b",", piece)]
+        return b"".join([*opening, dump(codec.history_field), b":[", *pieces[1:], b"]}"])
+
+    def _settle(self, messages: tuple[Message, ...]) -> None:
+        count = len(self._settled)
+        if not all(map(is_, self._settled, messages)) or count > len(messages):
+            self._reset()
+            count = 0
+        try:
+            for message in messages[count:]:
+                if encoded := listed(self._repair.items(message, is_last=False)):
+                    self._bytes += b"," if self._bytes else b""
+                    self._bytes += encoded
+        except BaseException:
+            self._reset()
+            raise
+        self._settled = messages
+
+
+def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge field by field, and None takes a field out."""
+    merged = dict(fields)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
+def dump(value: object) -> bytes:
+    """JSON for a request."""
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except ValueError as error:
+        raise ConfigurationError(f"The request cannot be written as JSON: {error}") from None
+
+
+def listed(items: Items) -> bytes:
+    """The items as JSON, without the brackets around them."""
+    return dump(items)[1:-1] if items else b""

@@ -1,0 +1,111 @@
+"""One HTTP/1.1 exchange on a link. httptools, the llhttp binding that uvicorn uses, does all the
+parsing."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+
+import httptools
+import httpx
+
+from agentloop.errors import Phase, ResponseInvalid
+from agentloop.wire.http.links import Link
+from agentloop.wire.http.patience import Patience, network_error
+
+MOST_BYTES_WITHOUT_BODY = 2**18
+
+
+class Exchange(httpx.AsyncByteStream):
+    """A request and its response. As a stream it yields the body, and closing it frees the link."""
+
+    def __init__(
+        self, link: Link, host: str, patience: Patience, release: Callable[[Link], None]
+    ) -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._link: Link | None = link
+        self._host, self._patience, self._release = host, patience, release
+        self._chunks: list[bytes] = []
+        self._complete = self._reusable = False
+        self._overhead = 0
+        self.on_body = self._chunks.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    async def start(self, line: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:
+        """Send the request, and read the response up to the end of its headers."""
+        assert self._link  # noqa: S101
+        fields = b"".join([b"%b: %b\r\n" % pair for pair in headers])
+        head = b"%b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n" % (line, fields, len(body))
+        phase: Phase = "read"
+        try:
+            for data in (head + body,) if len(body) < 2**16 else (head, body):
+                await self._link.send(data, self._patience.until())
+        except OSError:
+            phase = "send"  # the server may have hung up on us with an answer, such as a 413
+        while not self.status:
+            await self._receive(phase)
+        self._reusable &= phase == "read"
+
+    async def _receive(self, phase: Phase) -> None:
+        assert self._link  # noqa: S101
+        try:
+            data = await self._link.receive(self._patience.until())
+            if not data and not self._ends_by_closing():
+                raise ConnectionError("it closed before the reply was complete")
+        except OSError as error:
+            raise network_error(phase, self._host, error) from None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._reusable = False
+            if not self._complete:
+                raise self._invalid("is not valid HTTP") from None
+        self._complete |= not data
+        self._overhead = 0 if self._chunks else self._overhead + len(data)
+        if self._overhead > MOST_BYTES_WITHOUT_BODY:
+            raise self._invalid("has endless headers")
+
+    def _invalid(self, problem: str) -> ResponseInvalid:
+        message = f"The reply from {self._host} {problem}."
+        return ResponseInvalid(message, phase="read", request_sent=True)
+
+    def _ends_by_closing(self) -> bool:
+        names = {name.lower() for name, _ in self.headers}
+        return bool(self.status) and not names & {b"content-length", b"transfer-encoding"}
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second response")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+        else:
+            self.headers.clear()
+
+    def on_message_complete(self) -> None:
+        self._complete = bool(self.status)
+        self._reusable = self._complete and self._parser.should_keep_alive()
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._chunks:
+            if self._complete:
+                raise StopAsyncIteration
+            await self._receive("read")
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        return data
+
+    async def aclose(self) -> None:
+        """Hand the link back if the response was read to its end, and else drop it."""
+        if link := self._link:
+            self._link = None
+            del self._parser  # it refers back to us
+            if self._reusable:
+                self._release(link)
+            else:
+                link.close()

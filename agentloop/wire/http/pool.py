@@ -1,0 +1,155 @@
+"""The default transport: a stack of idle connections for each process and event loop.
+
+httpx's own pool looks at every connection for each request, which collapses at hundreds, and its
+timeouts cannot keep a deadline. Here a request takes the newest idle link or opens one.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from agentloop.errors import Phase, ProviderError, ProviderUnavailable
+from agentloop.waiting import Waiter
+from agentloop.wire.http.connection import Exchange
+from agentloop.wire.http.links import BlockingLink, Link
+from agentloop.wire.http.patience import Patience, network_error
+from agentloop.wire.http.route import Route
+
+IDLE_SECONDS = 30.0
+
+
+class _Idle:
+    """Links that wait to be used again, the newest last. Deques need no lock for this."""
+
+    def __init__(self) -> None:
+        self.links: deque[tuple[Link, float]] = deque()
+        self.closed = False
+        self.guard: AsyncGenerator[None, None] | None = None
+
+    def take(self) -> Link | None:
+        with suppress(IndexError):
+            while self.links[0][1] < time.monotonic():
+                self.links.popleft()[0].close()
+            while not (link := self.links.pop()[0]).is_quiet():
+                link.close()
+            return link
+        return None
+
+    def put(self, link: Link) -> None:
+        self.links.append((link, time.monotonic() + IDLE_SECONDS))
+        if self.closed:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        _close_all(self.links)
+
+
+def _close_all(links: deque[tuple[Link, float]]) -> None:
+    with suppress(IndexError):
+        while True:
+            links.pop()[0].close()
+
+
+async def _guard(links: deque[tuple[Link, float]], process_id: int) -> AsyncGenerator[None, None]:
+    """asyncio closes unfinished generators as a loop ends, which lets us close its links."""
+    try:
+        yield
+    finally:
+        if os.getpid() == process_id:
+            _close_all(links)
+
+
+class PooledTransport(httpx.AsyncBaseTransport):
+    """HTTP/1.1 to one origin, directly or through a proxy."""
+
+    def __init__(self, url: httpx.URL, env: Mapping[str, str]) -> None:
+        self._route = Route(url, env)
+        self._idle: dict[tuple[int, Any], _Idle] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Send the request, and return once the headers are in."""
+        route, patience = self._route, request.extensions["patience"]
+        target, headers = request.url.raw_path, request.headers.raw
+        if route.proxy_headers is not None and route.tls is None:
+            target, headers = str(request.url).encode(), headers + route.proxy_headers
+        line, (body,) = b"%b %b" % (request.method.encode(), target), request.stream  # type: ignore[misc]
+        idle = await self._idle_for(patience.waiter)
+        link = idle.take() or await self._connect(patience)
+        exchange = Exchange(link, route.host, patience, idle.put)
+        try:
+            await exchange.start(line, headers, body)
+        except BaseException:
+            await exchange.aclose()
+            raise
+        return httpx.Response(exchange.status, headers=exchange.headers, stream=exchange)
+
+    def close(self) -> None:
+        """Close the idle links, and each busy one when it is done."""
+        pools, self._idle = self._idle, {}
+        for (process_id, _), idle in list(pools.items()):
+            if process_id == os.getpid():
+                idle.close()
+
+    async def _idle_for(self, waiter: Waiter) -> _Idle:
+        key = os.getpid(), None if waiter.blocking else waiter.event_loop()
+        if key not in self._idle:
+            for process_id, loop in list(self._idle):
+                if loop is not None and loop.is_closed():
+                    self._idle.pop((process_id, loop), None)
+            idle = self._idle.setdefault(key, _Idle())
+            if not waiter.blocking:
+                idle.guard = _guard(idle.links, key[0])
+                await anext(idle.guard)
+            return idle
+        return self._idle.get(key) or _Idle()
+
+    async def _connect(self, patience: Patience) -> Link:
+        route, waiter, link = self._route, patience.waiter, None
+        phase: Phase = "connect" if route.proxy_headers is None else "proxy"
+        try:
+            link = await _kind(waiter).open(*route.first_hop, waiter, patience.until_connected())
+            if route.tls:
+                if route.proxy_headers is not None:
+                    await self._tunnel(link, route.proxy_headers, patience)
+                phase = "tls"
+                await link.start_tls(route.tls, route.host, patience.until_connected())
+        except BaseException as error:
+            if link:
+                link.close()
+            if isinstance(error, OSError | UnicodeError):
+                host = route.host if phase == "tls" else "{}:{}".format(*route.first_hop)
+                raise network_error(phase, host, error) from None
+            raise
+        connected: Link = link
+        return connected
+
+    async def _tunnel(
+        self, link: Link, headers: list[tuple[bytes, bytes]], patience: Patience
+    ) -> None:
+        host, port = self._route.host, self._route.port
+        authority = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+        brief = Patience(patience.waiter, patience.until_connected(), patience.silence_seconds)
+        exchange = Exchange(link, self._route.first_hop[0], brief, release=lambda link: None)
+        try:
+            await exchange.start(b"CONNECT " + authority, [(b"host", authority), *headers], b"")
+            if exchange.status != 200:
+                kind = ProviderUnavailable if exchange.status >= 500 else ProviderError
+                message = f"The proxy refused the connection with HTTP {exchange.status}."
+                raise kind(message, status_code=exchange.status)
+        except ProviderError as error:
+            error.phase, error.request_sent = "proxy", False
+            raise
+
+
+def _kind(waiter: Waiter) -> Any:
+    if waiter.blocking:
+        return BlockingLink
+    from agentloop.wire.http.asyncio_link import AsyncioLink
+
+    return AsyncioLink

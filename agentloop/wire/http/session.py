@@ -1,0 +1,169 @@
+"""Posts to one URL through any transport, follows its redirects, and bounds what comes back."""
+
+import re
+import time
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+
+import httpx
+
+from agentloop.client import Call
+from agentloop.config import Settings
+from agentloop.errors import ConfigurationError, ProviderError, ResponseInvalid
+from agentloop.wire.http.borrowed import BorrowedTransport
+from agentloop.wire.http.patience import Patience
+from agentloop.wire.http.pool import PooledTransport
+
+LARGEST_REPLY = 100 * 2**20
+MOST_REDIRECTS = 200
+DRAIN_SECONDS = 0.1
+
+_STANDARD = {
+    "content-type": "application/json",
+    "accept-encoding": "gzip",
+    "user-agent": "agentloop",
+}
+_LEGAL_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_OURS = ("host", "content-length", "transfer-encoding")
+
+
+class Reply:
+    """A response whose body is still to be read. Header names are in lower case."""
+
+    def __init__(self, response: httpx.Response, patience: Patience) -> None:
+        self.status = response.status_code
+        self.headers = {
+            name.decode("latin-1").lower(): value.decode("latin-1").strip()
+            for name, value in response.headers.raw
+        }
+        assert isinstance(response.stream, httpx.AsyncByteStream)  # noqa: S101
+        self._chunks, self.close = aiter(response.stream), response.stream.aclose
+        self._patience, self._room = patience, LARGEST_REPLY
+        compressed = self.headers.get("content-encoding", "identity").lower() != "identity"
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+
+    async def read(self) -> bytes:
+        """The next piece of the body, or nothing at its end."""
+        async for chunk in self._chunks:
+            if self._inflater:
+                try:
+                    # Bytes that inflate to nothing still count, or such a body could be endless.
+                    inflated = self._inflater.decompress(chunk, self._room + 1)
+                except zlib.error as error:
+                    raise ResponseInvalid(f"The reply cannot be decompressed: {error}") from None
+                self._room -= max(len(chunk), len(inflated))
+                chunk = inflated
+            else:
+                self._room -= len(chunk)
+            if self._room < 0:
+                refusal = ResponseInvalid(f"The reply is larger than {LARGEST_REPLY >> 20} MiB.")
+                refusal.retryable = False
+                raise refusal
+            if chunk:
+                return chunk
+        return b""
+
+    async def read_all(self) -> bytes:
+        """The whole body."""
+        chunks = []
+        while chunk := await self.read():
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    async def drain(self) -> None:
+        """Give the end of the body a moment to arrive, so that the connection can be reused."""
+        self._patience.deadline = min(self._patience.deadline, time.monotonic() + DRAIN_SECONDS)
+        with suppress(ProviderError):
+            while await self.read():
+                pass
+
+
+class Session:
+    """One endpoint's URL, headers and transport."""
+
+    def __init__(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        settings: Settings,
+        transport: httpx.AsyncBaseTransport | None,
+    ) -> None:
+        try:
+            self._url = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise ConfigurationError(f"The provider's URL is not valid: {error}") from None
+        self._headers = httpx.Headers({**_STANDARD, "host": self._url.netloc.decode()})
+        self._headers.update(_checked(headers))
+        self._silence_seconds = settings.timeout_seconds
+        if transport is None and settings.http_client is not None:
+            transport = BorrowedTransport.of(settings.http_client)
+        self._transport = transport or PooledTransport(self._url, settings.env)
+
+    def close(self) -> None:
+        """Close our own connections, and never a borrowed client."""
+        if isinstance(self._transport, PooledTransport):
+            self._transport.close()
+
+    async def post(self, body: bytes, extra_headers: Mapping[str, str], call: Call) -> Reply:
+        """Send a request. Neither it nor its credentials follow a redirect to another origin.
+
+        After a 303 the server is already at work, so a retry asks for the result again and
+        does not post again.
+        """
+        headers = self._headers
+        if extra_headers:
+            headers = headers.copy()
+            headers.update(_checked(extra_headers))
+        posted, url = call.memo.pop(self, (None, None))
+        method, url = ("GET", url) if posted == body else ("POST", self._url)
+        for hop in range(MOST_REDIRECTS):
+            patience = Patience(call.waiter, call.deadline, self._silence_seconds)
+            stream = httpx.ByteStream(body if method == "POST" else b"")
+            request = httpx.Request(
+                method, url, headers=headers, stream=stream, extensions={"patience": patience}
+            )
+            if method == "GET":
+                call.memo[self] = body, url
+            try:
+                reply = Reply(await self._transport.handle_async_request(request), patience)
+            except ProviderError as error:
+                error.request_sent = error.request_sent or hop > 0 or method == "GET"
+                raise
+            if not 300 <= reply.status < 400:
+                if reply.status not in (429, 502, 503, 504):  # these leave the work where it is
+                    call.memo.pop(self, None)
+                return reply
+            try:
+                await reply.drain()
+            finally:
+                await reply.close()
+            url = self._target(url, reply)
+            method = "GET" if reply.status == 303 else method
+        raise _bad_redirect(f"The server redirected {MOST_REDIRECTS} times.", reply)
+
+    def _target(self, url: httpx.URL, reply: Reply) -> httpx.URL:
+        try:
+            target = url.join(reply.headers["location"])
+        except (KeyError, ValueError, httpx.InvalidURL):
+            raise _bad_redirect("The server redirected, but to no valid URL.", reply) from None
+        if (target.scheme, target.netloc) != (self._url.scheme, self._url.netloc):
+            raise _bad_redirect(
+                f"The server redirected to {target.scheme}://{target.netloc.decode()}, another "
+                "origin. If you trust it with your key and prompts, use it as the base URL.",
+                reply,
+            )
+        return target
+
+
+def _bad_redirect(message: str, reply: Reply) -> ProviderError:
+    return ProviderError(message, status_code=reply.status, phase="redirect", request_sent=True)
+
+
+def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
+    for name, value in headers.items():
+        if not _LEGAL_NAME.fullmatch(name) or name.lower() in _OURS:
+            raise ConfigurationError(f"{name!r} cannot be set as a header.")
+        if not (value.isascii() and value.isprintable()):
+            raise ConfigurationError(f"The header {name} holds a line break or non-ASCII text.")
+    return headers
