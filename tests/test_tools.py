@@ -1,0 +1,137 @@
+"""Schemas from signatures and docstrings, under postponed annotations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import pytest
+from pydantic import Field
+from scenes import add, results
+
+from agentloop import Agent, tool
+from agentloop.errors import ConfigurationError
+from agentloop.testing import FakeClient, call
+from agentloop.transcript import ImagePart
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+
+@dataclass
+class Address:
+    city: str
+
+
+class Opaque:
+    pass
+
+
+def outcome(function, wanted):
+    agent = Agent([function], client=FakeClient(wanted, "Done."), deps="deps")
+    return results(agent.run_result("Go").transcript)[0]
+
+
+def test_the_schema_comes_from_the_signature_and_docstring():
+    def ship(
+        speed: Literal["slow", "fast"],
+        deps: Decimal,
+        boxes: Annotated[int, Field(ge=1)] = 1,
+        note: str = Field("", description="For the driver."),
+    ) -> Decimal:
+        """Ship an order.
+
+        Args:
+            speed: How soon.
+        """
+
+    schema = tool(ship).schema
+    assert (schema.name, schema.description) == ("ship", "Ship an order.")
+    assert schema.parameters == {
+        "type": "object",
+        "additionalProperties": False,
+        "required": ["speed"],
+        "properties": {
+            "speed": {"type": "string", "enum": ["slow", "fast"], "description": "How soon."},
+            "boxes": {"type": "integer", "minimum": 1, "default": 1},
+            "note": {"type": "string", "default": "", "description": "For the driver."},
+        },
+    }
+
+
+def test_dataclasses_and_names_that_pydantic_reserves_are_ordinary_parameters():
+    def send(to: Address, model_config: int, _copy: bool, json: str = "j") -> list:
+        return [to.city, model_config, _copy, json]
+
+    assert tool(send).schema.parameters["$defs"]["Address"]["required"] == ["city"]
+    wanted = call("send", to={"city": "Oslo"}, model_config=1, _copy=True)
+    assert outcome(send, wanted).content == '["Oslo",1,true,"j"]'
+
+
+def test_a_tool_cannot_change_the_arguments_in_the_transcript():
+    def empty(items) -> None:
+        items.clear()
+
+    for made in (empty, tool(empty, parameters={"type": "object"})):
+        assert not outcome(made, wanted := call("empty", items=[1])).is_error
+        assert wanted.arguments == {"items": [1]}
+
+
+def test_methods_partials_and_callable_objects_are_tools_and_stay_callable():
+    class Counter:
+        @tool(idempotent=True)
+        def plus(self, n: int) -> int:
+            return n + 1
+
+        async def __call__(self, n: int) -> int:
+            return n + 2
+
+    assert (Counter().plus(1), tool(add)(1, 2), tool(add).__doc__) == (2, 3, "Add two numbers.")
+    assert outcome(Counter().plus, call("plus", n=1)).content == "2"
+    assert outcome(Counter(), call("Counter", n=1)).content == "3"
+    assert outcome(partial(add, b=10), call("add", a=1)).content == "11"
+    assert outcome(partial(add, b=10), call("add", a=1, b=0)).is_error
+
+
+def test_media_in_a_result_stays_media():
+    image = ImagePart.from_bytes(b"png", "image/png")
+    result = outcome(tool(lambda: ["A chart:", image], name="plot"), call("plot"))
+    assert (result.content, result.media) == ("A chart:", (image,))
+
+
+def unresolved(price: Decimal): ...
+def opaque(fine: int, thing: Opaque): ...
+def variadic(*names: str): ...
+def generator():
+    yield
+
+
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        ([unresolved], "parameter 'price'.*Decimal"),
+        ([opaque], "parameter 'thing'"),
+        ([variadic], "parameter 'names'"),
+        ([generator], "yields"),
+        ([lambda: 1], r"tool\(name="),
+        ([add, add], "Two tools are named add"),
+        (["add"], "must be a function"),
+        (add, "must be a list"),
+        ([tool(add, parameters={"type": "nonsense"})], "not a valid JSON Schema"),
+    ],
+)
+def test_a_tool_that_cannot_work_is_refused_when_the_agent_is_made(tools, message):
+    with pytest.raises(ConfigurationError, match=message):
+        Agent(tools, client=FakeClient())
+
+
+def test_local_references_work_and_remote_ones_are_never_fetched(server):
+    def with_reference(target):
+        properties = {"a": {"$ref": target}, "b": True}
+        return tool(add, parameters={"properties": properties, "$defs": {"n": {"type": "integer"}}})
+
+    assert outcome(with_reference("#/$defs/n"), call("add", a=1.5, b=1)).is_error
+    with pytest.raises(ConfigurationError, match="none is ever fetched"):
+        Agent([with_reference(f"{server.url}/n.json")], client=FakeClient())
+    assert server.connections == 0
