@@ -89,7 +89,7 @@ class _Rewriter:
         return self._reference(node, owner) if "$ref" in node else node
 
     def _keywords(self, schema: Json) -> Json:
-        node = dict(schema)
+        node = schema.copy()
         if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
             del node["discriminator"]  # its tag already keeps the members apart
             node["anyOf"] = node.pop("oneOf")
