@@ -1,0 +1,1 @@
+"""The `agentloop` command. It has no Python API."""

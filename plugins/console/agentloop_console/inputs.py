@@ -1,0 +1,130 @@
+"""Reads what users bring: tools files, env files, schemas, attachments and piped text."""
+
+import ast
+import inspect
+import io
+import json
+import mimetypes
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO
+
+from agentloop.errors import ConfigurationError
+from agentloop.tools import Tool
+from agentloop.transcript import DocumentPart, ImagePart
+
+Piece = str | ImagePart | DocumentPart
+
+LARGEST_INPUT = 32 * 2**20
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def read_tools(path: str) -> list[Callable[..., Any]]:
+    """The public functions and `tool` objects that a file defines, without those it imports."""
+    module = _import(Path(path))
+    nodes = list(ast.walk(ast.parse(Path(path).read_bytes())))
+    defined = {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
+    assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    found = [
+        value
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and (name in defined | assigned if isinstance(value, Tool) else _is_own(module, value))
+    ]
+    if not found:
+        raise ConfigurationError(f"{path} has no tools: define a public function in it.")
+    # `safe = tool(risky, needs_approval=True)` must not leave `risky` on offer beside it.
+    wrapped = [each.function for each in found if isinstance(each, Tool)]
+    return [each for each in dict.fromkeys(found) if each not in wrapped]
+
+
+def _is_own(module: ModuleType, value: object) -> bool:
+    function = inspect.unwrap(value) if callable(value) else None
+    return inspect.isfunction(function) and function.__module__ == module.__name__
+
+
+def _import(path: Path) -> ModuleType:
+    """Run a file as a module that can import its neighbours, and that hides no other module."""
+    name = f"agentloop_tools_file_{len(sys.modules)}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # noqa: S102
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = "".join([f" at line {f.lineno}" for f in frames if f.filename == str(path)][-1:])
+        hint = "Mend it, or save it as UTF-8" if isinstance(error, SyntaxError) else "Mend it"
+        raise ConfigurationError(
+            f"{path} failed to load{place}: {type(error).__name__}: {error}. {hint}."
+        ) from error
+    return module
+
+
+def read_env(path: str) -> dict[str, str]:
+    """The variables of a file of NAME=value lines. A line that is something else is an error."""
+    from dotenv.parser import parse_stream
+
+    variables = {}
+    for line in parse_stream(io.StringIO(_decode(Path(path).read_bytes(), path), newline=None)):
+        if line.key and line.value is not None and re.fullmatch(r"[\w.-]+", line.key, re.ASCII):
+            variables[line.key] = line.value
+        elif line.key or line.error:
+            text = line.original.string
+            number = line.original.line + text[: -len(text.lstrip())].count("\n")
+            raise ConfigurationError(
+                f"Line {number} of {path} is not NAME=value: mend it, or start it with #."
+            )
+    return variables
+
+
+def read_schema(path: str) -> dict[str, Any]:
+    """A JSON Schema."""
+    try:
+        schema = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"The schema {path} is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise ConfigurationError(f'The schema {path} must look like {{"type": "object", ...}}.')
+    return schema
+
+
+def read_prompt(words: Iterable[str], attachments: Iterable[str], *, piped: bool) -> list[Piece]:
+    """The attachments, then any piped text if `piped`, then the prompt itself."""
+    pieces = [_attachment(Path(path)) for path in attachments]
+    texts = [" ".join(words)]
+    if piped and sys.stdin and not sys.stdin.isatty():
+        texts.insert(0, _decode(_bounded(sys.stdin.buffer, "The piped input"), "The piped input"))
+    text = "\n\n".join(text.strip("\r\n") for text in texts if text.strip())
+    return [*pieces, text] if text else pieces
+
+
+def _attachment(path: Path) -> Piece:
+    with path.open("rb") as file:
+        content = _bounded(file, str(path))
+    # Python's own list of types lacks WebP before 3.13.
+    kind = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path)[0]
+    if kind in _IMAGES:
+        return ImagePart.from_bytes(content, kind, path.name)
+    if kind == "application/pdf":
+        return DocumentPart.from_bytes(content, kind, path.name)
+    advice = "Attach UTF-8 text, or a PDF, PNG, JPEG, GIF or WebP file named as such."
+    return f"The file {path.name}:\n\n{_decode(content, str(path), advice)}\n\n"
+
+
+def _bounded(file: BinaryIO, subject: str) -> bytes:
+    if len(content := file.read(LARGEST_INPUT + 1)) > LARGEST_INPUT:
+        raise ConfigurationError(f"{subject} is over {LARGEST_INPUT >> 20} MiB: send a part of it.")
+    return content
+
+
+def _decode(content: bytes, subject: str, advice: str = "Save it as UTF-8.") -> str:
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := content.decode("utf-8-sig")):
+            return text
+    raise ConfigurationError(f"{subject} is not UTF-8 text. {advice}")
