@@ -15,7 +15,10 @@ from agentloop.tools import tool
 from agentloop.transcript import Transcript
 
 if TYPE_CHECKING:
+    from agentloop.compaction import Compaction
+    from agentloop.fallback import Fallback
     from agentloop.hookspecs import hookimpl
+    from agentloop.limiter import Limiter
 
 __all__ = [
     "Agent",
@@ -23,9 +26,12 @@ __all__ = [
     "Allow",
     "ApprovalRequired",
     "Ask",
+    "Compaction",
     "ConversationResult",
     "Deny",
+    "Fallback",
     "HostedTool",
+    "Limiter",
     "ModelOptions",
     "Settings",
     "SpendLimit",
@@ -40,7 +46,12 @@ __all__ = [
 ]
 
 # Imported when first named, so that a program which has no use for them starts sooner.
-_LAZY = {"hookimpl": "hookspecs"}
+_LAZY = {
+    "Compaction": "compaction",
+    "Fallback": "fallback",
+    "Limiter": "limiter",
+    "hookimpl": "hookspecs",
+}
 
 if not TYPE_CHECKING:
 

@@ -132,13 +132,15 @@ class LocalRuntime:
         return Scope(self._context, call_id, deadline, self._ledger, self._hooks, self._parent)
 
     def estimate_cost(self, response: ModelResponse) -> float | None:
-        cost = self._price(response.provider, response.model, response.usage)
-        if cost is None and response.provider == self._client.name:
-            # Servers answer under dated or internal names that a price list may lack.
-            asked = response.origin.model if response.origin else response.model
-            if asked != response.model:
-                return self._price(response.provider, asked, response.usage)
-        return cost
+        if self._parent is None and "estimate_cost" not in self._hooks.registry:
+            return None
+        # The name that was asked for comes first: servers answer under dated or internal ones.
+        members = self._client.members()
+        asked = [client.model for client in members if client.name == response.provider]
+        for model in dict.fromkeys([*(asked if len(asked) == 1 else ()), response.model]):
+            if (cost := self._price(response.provider, model, response.usage)) is not None:
+                return cost
+        return None
 
     def _price(self, provider: str, model: str, usage: Usage) -> float | None:
         cost, scope = self._hooks.estimate_cost(provider, model, usage), self._parent

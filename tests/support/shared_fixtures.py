@@ -1,12 +1,15 @@
 """Fixtures for the tests of the core and of every plugin."""
 
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from agentloop.testing import MODES, ScriptedServer
+from agentloop.waiting import AsyncioWaiter, BlockingWaiter
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -30,3 +33,20 @@ def recordings():
     if "AGENTLOOP_RECORDINGS" not in os.environ:
         pytest.skip("AGENTLOOP_RECORDINGS does not name a folder of recorded provider traffic")
     return Path(os.environ["AGENTLOOP_RECORDINGS"])
+
+
+@pytest.fixture
+def skipping_clock(monkeypatch):
+    """Makes `time.monotonic` jump over each wait of under 200 seconds, and counts the seconds."""
+    real, clock = time.monotonic, SimpleNamespace(skipped=0.0)
+    monkeypatch.setattr(time, "monotonic", lambda: real() + clock.skipped)
+    for kind in (AsyncioWaiter, BlockingWaiter):
+
+        async def pause(waiter, seconds, wait=kind._pause):
+            if seconds < 200:
+                clock.skipped += seconds
+            else:
+                await wait(waiter, seconds)
+
+        monkeypatch.setattr(kind, "_pause", pause)
+    return clock

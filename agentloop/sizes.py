@@ -1,0 +1,29 @@
+"""Guesses how many tokens a request holds, where no tokenizer is at hand."""
+
+from pydantic_core import to_json
+
+from agentloop.provider import ModelRequest
+from agentloop.transcript import Message, Part
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_ATTACHMENT = 1500
+
+
+def message_tokens(message: Message) -> int:
+    """A guess for one message."""
+    return sum(map(_part_tokens, message.content))
+
+
+def request_tokens(request: ModelRequest) -> int:
+    """A guess for all of a request's input."""
+    fixed = len(to_json([request.system, request.tools])) // BYTES_PER_TOKEN
+    return fixed + sum(map(message_tokens, request.messages))
+
+
+def _part_tokens(part: Part) -> int:
+    if part.type in ("image", "document"):
+        return TOKENS_PER_ATTACHMENT
+    if part.type == "tool_result":
+        text_tokens = len(part.content.encode()) // BYTES_PER_TOKEN
+        return 10 + text_tokens + TOKENS_PER_ATTACHMENT * len(part.media)
+    return len(part.model_dump_json(exclude_defaults=True).encode()) // BYTES_PER_TOKEN
