@@ -2,6 +2,6 @@
 
 from agentloop.testing.fake import FakeClient, call
 from agentloop.testing.modes import MODES, Mode
-from agentloop.testing.server import Received, Reply, ScriptedServer
+from agentloop.testing.server import Received, Reply, ScriptedServer, altered
 
-__all__ = ["MODES", "FakeClient", "Mode", "Received", "Reply", "ScriptedServer", "call"]
+__all__ = ["MODES", "FakeClient", "Mode", "Received", "Reply", "ScriptedServer", "altered", "call"]
