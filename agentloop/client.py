@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from agentloop.errors import ConfigurationError, ProviderTimeout, ResponseInvalid
 from agentloop.events import AttemptStarted, ClientEvent, Step, TextDelta, ThinkingDelta
@@ -41,16 +41,29 @@ class Client(ABC):
     Attributes:
         hosted_tools: The kinds of hosted tool that it runs.
         reports_cost: Whether its replies carry `usage.cost_usd`.
+        offline: Whether it answers from a script or a recording, and calls no model.
     """
 
     name: str
     model: str
     hosted_tools: frozenset[str] = frozenset()
     reports_cost = False
+    offline = False
+    offline_only: ClassVar[bool] = False  # for the whole process: `agentloop.testing` sets it
 
     @abstractmethod
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Yield any deltas and then the response, or raise a `ProviderError`."""
+
+    def ask(self, request: ModelRequest, call: Call) -> Steps:
+        """Begin an exchange, unless a test has forbidden real calls."""
+        for client in self.members() if Client.offline_only else ():
+            if not client.offline:
+                raise ConfigurationError(
+                    f"Real model calls are forbidden here, and {client.name}:{client.model} would "
+                    "make one. Use a FakeClient or a recording, or allow it with real_calls(True)."
+                )
+        return self.exchange(request, call)
 
     def check(self, request: ModelRequest) -> None:
         """Raise `ConfigurationError` for what this client would refuse to send."""
@@ -116,7 +129,7 @@ class Client(ABC):
 
         async def events() -> AsyncGenerator[ClientEvent, None]:
             nonlocal response
-            async with aclosing(self.exchange(request, call)) as steps:
+            async with aclosing(self.ask(request, call)) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):
                         response = step
@@ -182,6 +195,7 @@ class _Adapted(Client):
         self._client, self.name, self.model = client, client.name, client.model
         self.hosted_tools = supported_hosted_tools(client)
         self.reports_cost = getattr(client, "reports_cost", False)
+        self.offline = getattr(client, "offline", False)
 
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         self.check(request)

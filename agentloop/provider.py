@@ -200,7 +200,7 @@ class LLMClient(Protocol):
     """All that a provider must have.
 
     It may also have `acomplete`, `stream`, `astream`, `close`, `aclose`, `hosted_tools`,
-    `reports_cost` and `native_output`. The core fills in for those that it lacks.
+    `reports_cost`, `native_output` and `offline`. The core fills in for those that it lacks.
     """
 
     @property

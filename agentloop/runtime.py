@@ -149,7 +149,7 @@ class LocalRuntime:
         return cost
 
     def ask(self, request: ModelRequest) -> Steps:
-        return self._client.exchange(request, self._call)
+        return self._client.ask(request, self._call)
 
     def start_tool(
         self, tool: AnyTool, call: ToolCallPart, arguments: Json, deadline: float

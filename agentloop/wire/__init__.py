@@ -10,7 +10,7 @@ from agentloop.secret import Secret
 from agentloop.wire.client import Endpoint, WireClient, join_url
 from agentloop.wire.codec import Codec, Decoded, Items, StreamDecoder, tool_call
 from agentloop.wire.failures import error_class, error_message
-from agentloop.wire.history import safe_name
+from agentloop.wire.history import Rebuilder, safe_name
 
 __all__ = [
     "Codec",
@@ -18,6 +18,7 @@ __all__ = [
     "Endpoint",
     "Items",
     "Json",
+    "Rebuilder",
     "Secret",
     "StreamDecoder",
     "WireClient",

@@ -28,35 +28,39 @@ def safe_name(name: str) -> str:
     return _ILLEGAL_IN_NAMES.sub("_", name)[:64] or "unnamed"
 
 
-class _Repair:
-    """Gives each message's history items. It must see the messages in order."""
+class Rebuilder:
+    """Rewrites messages without what another API would refuse. It must see them in order.
 
-    def __init__(self, codec: Codec, provider: str) -> None:
-        self._codec, self._author = codec, (provider, codec.api, codec.model)
-        self.used_ids: set[str] = set()
-        self.renamed: dict[str, str] = {}
+    Args:
+        call_id: The ids that the target accepts. Others are replaced, on call and result alike.
+    """
 
-    def items(self, message: Message, *, is_last: bool) -> Items:
+    def __init__(self, call_id: re.Pattern[str]) -> None:
+        self._call_id = call_id
+        self._used_ids: set[str] = set()
+        self._renamed: dict[str, str] = {}
+
+    def keep(self, message: Message) -> bool:
+        """Take an assistant's message as it is, unless one of its call ids is taken."""
+        ids = [call.id for call in message.tool_calls]
+        if free := self._used_ids.isdisjoint(ids):
+            self._used_ids.update(ids)
+            self._renamed = {}
+        return free
+
+    def rebuild(self, message: Message) -> Message:
+        """The message as `Codec.encode_message` is promised it. It may be left with no content."""
         if message.role == "assistant":
-            self.renamed = {}
-            if all(part.type == "text" and not part.text.strip() for part in message.content):
-                return ()
-            origin, ids = message.intact_origin(), [call.id for call in message.tool_calls]
-            # A pause that was never continued may end in a hosted call without its result.
-            unfinished = message.stop_reason is StopReason.PAUSED and not is_last
-            if origin and origin.author == self._author and not unfinished:
-                if self.used_ids.isdisjoint(ids):
-                    self.used_ids.update(ids)
-                    return self._codec.replay(origin)
+            self._renamed = {}
         parts = tuple(part for part in map(self._part, message.content) if part is not None)
-        if parts != message.content:
-            message = message.model_copy(update={"content": parts})
-        return self._codec.encode_message(message) if parts else ()
+        return (
+            message if parts == message.content else message.model_copy(update={"content": parts})
+        )
 
     def _part(self, part: Part) -> Part | None:
         if part.type == "tool_result":
-            if part.call_id in self.renamed:
-                return part.model_copy(update={"call_id": self.renamed[part.call_id]})
+            if part.call_id in self._renamed:
+                return part.model_copy(update={"call_id": self._renamed[part.call_id]})
         elif part.type == "tool_call":
             changes = {"id": self._legal_id(part.id), "tool_name": safe_name(part.tool_name)}
             return part.model_copy(update=changes)
@@ -68,16 +72,15 @@ class _Repair:
 
     def _legal_id(self, call_id: str) -> str:
         legal, digest = call_id, 0
-        while legal in self.used_ids or (legal == call_id and not self._accepts(call_id)):
-            digest = zlib.crc32(f"{call_id} {len(self.used_ids)}".encode(), digest)
+        while legal in self._used_ids or (
+            legal == call_id and not self._call_id.fullmatch(call_id)
+        ):
+            digest = zlib.crc32(f"{call_id} {len(self._used_ids)}".encode(), digest)
             legal = f"c{digest:08x}"  # nine letters and digits suit the strictest API
-        self.used_ids.add(legal)
+        self._used_ids.add(legal)
         if legal != call_id:
-            self.renamed[call_id] = legal
+            self._renamed[call_id] = legal
         return legal
-
-    def _accepts(self, call_id: str) -> bool:
-        return self._codec.call_id.fullmatch(call_id) is not None
 
 
 def _as_text(part: HostedToolPart) -> TextPart:
@@ -91,11 +94,11 @@ class BodyEncoder:
     """Encodes the requests of one run, reusing the bytes of what has not changed."""
 
     def __init__(self, codec: Codec, provider: str) -> None:
-        self._codec, self._provider = codec, provider
+        self._codec, self._author = codec, (provider, codec.api, codec.model)
         self._reset()
 
     def _reset(self) -> None:
-        self._repair = _Repair(self._codec, self._provider)
+        self._rebuilder = Rebuilder(self._codec.call_id)
         self._settled: tuple[Message, ...] = ()
         self._bytes = bytearray()
 
@@ -109,10 +112,9 @@ class BodyEncoder:
         last: Items = ()
         if request.messages:
             # The last message is encoded again next time, when it may have changed.
-            repair = self._repair
-            if request.messages[-1].tool_calls:
-                repair = deepcopy(repair, {id(codec): codec})
-            last = codec.mark_last(repair.items(request.messages[-1], is_last=True), request)
+            message = request.messages[-1]
+            rebuilder = deepcopy(self._rebuilder) if message.tool_calls else self._rebuilder
+            last = codec.mark_last(self._items(message, rebuilder, is_last=True), request)
         opening = [dump(fields)[:-1], b"," if fields else b""]
         opening += [b'"tools":[', tools, b"],"] if tools else []
         history: list[bytes | bytearray] = [
@@ -123,6 +125,16 @@ class BodyEncoder:
         pieces = [each for piece in history if piece for each in (b",", piece)]
         return b"".join([*opening, dump(codec.history_field), b":[", *pieces[1:], b"]}"])
 
+    def _items(self, message: Message, rebuilder: Rebuilder, *, is_last: bool) -> Items:
+        if (origin := message.intact_origin()) and origin.author == self._author:
+            blank = all(part.type == "text" and not part.text.strip() for part in message.content)
+            # A pause that was never continued may end in a hosted call without its result.
+            unfinished = message.stop_reason is StopReason.PAUSED and not is_last
+            if not (blank or unfinished) and rebuilder.keep(message):
+                return self._codec.replay(origin)
+        message = rebuilder.rebuild(message)
+        return self._codec.encode_message(message) if message.content else ()
+
     def _settle(self, messages: tuple[Message, ...]) -> None:
         count = len(self._settled)
         if not all(map(is_, self._settled, messages)) or count > len(messages):
@@ -130,7 +142,7 @@ class BodyEncoder:
             count = 0
         try:
             for message in messages[count:]:
-                if encoded := listed(self._repair.items(message, is_last=False)):
+                if encoded := listed(self._items(message, self._rebuilder, is_last=False)):
                     self._bytes += b"," if self._bytes else b""
                     self._bytes += encoded
         except BaseException:
