@@ -1,0 +1,149 @@
+"""The tools that Anthropic runs itself: how they are declared, and what their blocks mean.
+
+A call and its result are two blocks. The result comes in a later reply if the turn pauses, or if
+the model calls one of our tools at the same time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from pydantic_core import to_json
+
+from agentloop.errors import ConfigurationError
+from agentloop.provider import HostedTool, ModelRequest, StopReason
+from agentloop.transcript import HostedToolPart, Message, Source
+from agentloop.wire import Json
+
+if TYPE_CHECKING:
+    from anthropic.types import ToolUnionParam
+
+_WEB_OPTIONS = {"allowed_domains", "blocked_domains", "max_uses"}
+_OPTIONS = {
+    "web_search": _WEB_OPTIONS | {"location"},
+    "web_fetch": _WEB_OPTIONS | {"max_content_tokens"},
+    "code_execution": set(),
+}
+KINDS = frozenset(_OPTIONS)
+
+# Every listed model has these versions. Later ones filter their results by running code.
+_DECLARATIONS: dict[str, ToolUnionParam] = {
+    "web_search": {"type": "web_search_20250305", "name": "web_search"},
+    "web_fetch": {
+        "type": "web_fetch_20250910",
+        "name": "web_fetch",
+        "citations": {"enabled": True},
+    },
+    "code_execution": {"type": "code_execution_20250825", "name": "code_execution"},
+}
+
+
+def declaration(tool: HostedTool) -> ToolUnionParam:
+    """The entry of `tools` for a hosted tool."""
+    options = dict(tool.options)
+    if unknown := options.keys() - _OPTIONS[tool.kind]:
+        known = ", ".join(sorted(_OPTIONS[tool.kind])) or "none"
+        raise ConfigurationError(
+            f"Anthropic's {tool.kind} has no option {min(unknown)} (it has: {known})."
+        )
+    if "allowed_domains" in options and "blocked_domains" in options:
+        raise ConfigurationError(
+            f"Anthropic's {tool.kind} takes allowed_domains or blocked_domains, but not both."
+        )
+    if location := options.pop("location", None):
+        options["user_location"] = {"type": "approximate", **location}
+    return cast("ToolUnionParam", {**_DECLARATIONS[tool.kind], **options})
+
+
+def call_part(block: Json) -> HostedToolPart:
+    """A call that has no result yet."""
+    name, arguments = block["name"], block["input"]
+    if name == "bash_code_execution":
+        arguments = {"code": arguments.get("command", "")}
+    elif name == "text_editor_code_execution":
+        arguments = {"code": to_json(arguments).decode()}
+    return HostedToolPart(kind=_kind(name), id=block["id"], arguments=arguments)
+
+
+def earlier_call(block: Json, request: ModelRequest) -> HostedToolPart:
+    """The call for a result that came in a later reply."""
+    call_id = block["tool_use_id"]
+    parts = (part for message in reversed(request.messages) for part in message.content)
+    calls = (part for part in parts if part.type == "hosted_tool" and part.id == call_id)
+    kind = _kind(block["type"].removesuffix("_tool_result"))
+    return next(calls, None) or HostedToolPart(kind=kind, id=call_id)
+
+
+def _kind(name: str) -> str:
+    return "code_execution" if name.endswith("code_execution") else name
+
+
+def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
+    """The call, and what came of it."""
+    result, output, pages, failed = block["content"], "", [], False
+    if isinstance(result, list):
+        pages = result
+    elif "error_code" in result:
+        output = ": ".join(filter(None, (result["error_code"], result.get("error_message"))))
+        failed = True
+    elif result.get("type") == "web_fetch_result":
+        document = result["content"]
+        pages = [{"url": result["url"], "title": document.get("title")}]
+        output = document["source"]["data"] if document["source"]["type"] == "text" else ""
+    elif "return_code" in result:
+        output = (result.get("stdout") or "") + (result.get("stderr") or "")
+        failed = result["return_code"] != 0
+    elif result.get("file_type") == "text":
+        output = result["content"]
+    return HostedToolPart(
+        kind=call.kind,
+        id=call.id,
+        arguments=call.arguments,
+        output=output,
+        sources=tuple(Source(url=page.get("url"), title=page.get("title")) for page in pages),
+        is_error=failed,
+    )
+
+
+def unpaired(blocks: list[Json]) -> set[str]:
+    """The ids of the calls without a result, and of the results without a call."""
+    calls = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+    return calls ^ {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+
+
+def without_broken_pairs(
+    request: ModelRequest, replayed: Callable[[Message], list[Json] | None]
+) -> ModelRequest:
+    """Take the origin from turns that hold half a pair, since the API refuses a half alone.
+
+    The other half is lost when history is edited, or when the user or another model speaks first.
+    `replayed` gives the blocks of a turn that would be sent as it came.
+    """
+    messages, span, waiting = list(request.messages), list[int](), set[str]()
+
+    def give_up() -> None:
+        for place in span:
+            messages[place] = messages[place].model_copy(update={"origin": None})
+        span.clear()
+        waiting.clear()
+
+    for place, message in enumerate(request.messages):
+        if message.role == "user":
+            if waiting and len(message.tool_results) < len(message.content):
+                give_up()
+        elif waiting or (message.origin and message.origin.state.get("unpaired")):
+            blocks = replayed(message)
+            span.append(place)
+            before = waiting.copy()
+            waiting ^= unpaired(blocks or [])
+            called = {block.get("id") for block in blocks or ()}
+            paused = message.stop_reason is StopReason.PAUSED and place == len(messages) - 1
+            stranded = waiting and not (message.tool_calls or paused)
+            if blocks is None or stranded or waiting - before - called:
+                give_up()
+            elif not waiting:
+                span.clear()
+    if not request.hosted_tools:
+        give_up()
+    return request.model_copy(update={"messages": tuple(messages)})

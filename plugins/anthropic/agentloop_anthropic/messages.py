@@ -1,0 +1,219 @@
+"""The Messages API: what a request holds, and why."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, cast
+
+from agentloop.errors import ConfigurationError, ProviderError
+from agentloop.provider import ModelRequest
+from agentloop.transcript import Message, Origin
+from agentloop.wire import Codec, Decoded, Items, Json, schema_in_prompt
+from agentloop_anthropic import blocks, hosted, replies
+from agentloop_anthropic.failures import classify
+from agentloop_anthropic.models import traits_of
+from agentloop_anthropic.stream import MessagesStream
+
+if TYPE_CHECKING:
+    from anthropic import types
+    from anthropic.types.beta import BetaThinkingConfigAdaptiveParam
+    from anthropic.types.message_create_params import MessageCreateParamsBase
+
+DEFAULT_MAX_TOKENS = 16_000
+# A longer reply may take over ten minutes, and a connection that is idle so long gets dropped.
+LONGEST_PLAIN_REPLY = 21_333
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
+
+
+class MessagesCodec(Codec):
+    """Messages, for one model.
+
+    Args:
+        model: Its name, which also tells what it accepts.
+        provider: The endpoint's name, by which the codec knows its own turns.
+        cloud: Whether a cloud hosts the model. It is then Claude under any name, and the cache
+            marker goes on a block, because not every cloud takes one on the request.
+    """
+
+    api = "messages"
+    call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+    def __init__(self, model: str, provider: str = "anthropic", *, cloud: bool = False) -> None:
+        super().__init__(model)
+        self._author, self._cloud = (provider, self.api, model), cloud
+        self._traits = traits_of(model, surely_claude=cloud)
+
+    def adapt(self, request: ModelRequest) -> ModelRequest:
+        """Settle how a typed result is asked for, and keep edited history acceptable."""
+        if request.output_schema and not self._native_schema(request):
+            request = schema_in_prompt(request)
+        if any("unpaired" in origin.state for origin in self._own_origins(request)):
+            request = hosted.without_broken_pairs(request, self._replayed)
+        if "block_binding" in (self._thinking(request) or ()):
+            headers = {name.lower(): value for name, value in request.extra_headers.items()}
+            betas = filter(None, (headers.get("anthropic-beta"), BINDING_BETA))
+            headers["anthropic-beta"] = ",".join(betas)
+            request = request.model_copy(update={"extra_headers": headers})
+        return request
+
+    def _native_schema(self, request: ModelRequest) -> Json | None:
+        """The schema mode cannot be combined with citations, which the web tools bring."""
+        cited = any(tool.kind != "code_execution" for tool in request.hosted_tools)
+        if request.output_schema is None or cited or not self._traits.is_claude:
+            return None
+        return blocks.strict_forms(request.tools, request.output_schema.json_schema)[-1]
+
+    def _own_origins(self, request: ModelRequest) -> Iterator[Origin]:
+        """Those of this provider and model, newest first."""
+        for message in reversed(request.messages):
+            if message.origin is not None and message.origin.author == self._author:
+                yield message.origin
+
+    def _replayed(self, message: Message) -> list[Json] | None:
+        origin = message.intact_origin()
+        return _blocks_of(origin) if origin and origin.author == self._author else None
+
+    def encode_settings(self, request: ModelRequest, stream: bool) -> Mapping[str, Any]:
+        """The fields that are set."""
+        limit = request.max_tokens or DEFAULT_MAX_TOKENS
+        fields: MessageCreateParamsBase = {"model": self.model, "max_tokens": limit, "messages": ()}
+        marker = self._cache_marker(request)
+        if request.system and request.system.strip():
+            system: types.TextBlockParam = {"type": "text", "text": request.system}
+            # Its own marker lets other conversations of the agent read the tools and system prompt.
+            shared = marker and (request.tools or request.hosted_tools or request.cache)
+            fields["system"] = [{**system, "cache_control": marker} if shared else system]
+        if marker and not self._cloud:
+            fields["cache_control"] = marker
+        if request.stop_sequences:
+            if self._traits.is_claude and not all(map(str.strip, request.stop_sequences)):
+                raise ConfigurationError("Anthropic takes no stop sequence of whitespace alone.")
+            fields["stop_sequences"] = request.stop_sequences
+        if choice := self._tool_choice(request):
+            fields["tool_choice"] = choice
+        if config := self._output_config(request):
+            fields["output_config"] = config
+        if container := self._container(request):
+            fields["container"] = container
+        # The SDK's type for a request lacks these, or lacks the form that we send.
+        others = {
+            "thinking": self._thinking(request),
+            "temperature": self._temperature(request),
+            "stream": stream or limit > LONGEST_PLAIN_REPLY or None,
+        }
+        return {**fields, **{name: value for name, value in others.items() if value is not None}}
+
+    def _cache_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
+        """Writing the cache costs extra, so by default it waits for a sign of more calls."""
+        if not self._traits.is_claude and request.cache is None:
+            return None
+        likely = request.tools or request.hosted_tools or len(request.messages) > 1
+        if not (likely if request.cache is None else request.cache):
+            return None
+        # A marker may not outlive an earlier one, so all take the lifetime that the user chose.
+        chosen = request.extra_body.get("cache_control") or {}
+        return cast("types.CacheControlEphemeralParam", {"type": "ephemeral", **chosen})
+
+    def _temperature(self, request: ModelRequest) -> float | None:
+        if request.temperature is not None and self._traits.is_claude:
+            self.ignore("temperature")
+            return None
+        return request.temperature
+
+    def _tool_choice(self, request: ModelRequest) -> types.ToolChoiceParam | None:
+        wish, serial = request.tool_choice, request.parallel_tool_calls is False
+        if not (request.tools or request.hosted_tools):
+            if wish == "required":
+                raise ConfigurationError('tool_choice="required" needs at least one tool.')
+            return None
+        if wish == "none":
+            return {"type": "none"}
+        if wish != "required":
+            if serial:
+                return {"type": "auto", "disable_parallel_tool_use": True}
+            return {"type": "auto"} if wish else None
+        if not self._traits.forcible:
+            raise ConfigurationError(
+                f'{self.model} cannot be forced to call a tool. Leave out tool_choice="required" '
+                "and ask for the call in the prompt; for a typed answer, use output_type."
+            )
+        return {"type": "any", "disable_parallel_tool_use": True} if serial else {"type": "any"}
+
+    def _output_config(self, request: ModelRequest) -> types.OutputConfigParam:
+        config: types.OutputConfigParam = {}
+        if (effort := request.reasoning_effort) is not None:
+            if effort != "none" and effort != "minimal" and effort in self._traits.efforts:
+                config["effort"] = effort
+            else:
+                self.ignore(f'reasoning_effort="{effort}"')
+        if schema := self._native_schema(request):
+            config["format"] = {"type": "json_schema", "schema": schema}
+        return config
+
+    def _thinking(self, request: ModelRequest) -> BetaThinkingConfigAdaptiveParam | None:
+        """Ask for readable thinking, and for blocks that an edit made invalid to be dropped."""
+        if (request.extra_body.get("thinking") or {}).get("type", "adaptive") != "adaptive":
+            return None
+        thinking: BetaThinkingConfigAdaptiveParam = {"type": "adaptive", "display": "summarized"}
+        # Where the name of a deployment hides the model, its replies tell.
+        latest = next(self._own_origins(request), None)
+        if self._traits.bound or (latest and "bound" in latest.state):
+            return {**thinking, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        wanted = self._traits.adaptive and request.reasoning_effort in self._traits.efforts
+        return thinking if wanted else None
+
+    def _container(self, request: ModelRequest) -> str | None:
+        """The sandbox of earlier code, with its files. To name one that has expired is an error."""
+        if any(tool.kind == "code_execution" for tool in request.hosted_tools):
+            for origin in self._own_origins(request):
+                if container := origin.state.get("container"):
+                    end = container.get("expires_at")
+                    expired = end and datetime.fromisoformat(end).timestamp() <= time.time()
+                    return None if expired else str(container["id"])
+        return None
+
+    def encode_tools(self, request: ModelRequest) -> Items:
+        """Our tools, and then Anthropic's."""
+        names = [tool.name for tool in request.tools] + [t.kind for t in request.hosted_tools]
+        if twice := [tool.kind for tool in request.hosted_tools if names.count(tool.kind) > 1]:
+            raise ConfigurationError(f"Two tools are named {twice[0]}: rename or remove one.")
+        forms = blocks.strict_forms(request.tools)
+        ours = map(blocks.definition, request.tools, forms)
+        return [*ours, *map(hosted.declaration, request.hosted_tools)]
+
+    def encode_message(self, message: Message) -> Items:
+        """One message of blocks."""
+        return [{"role": message.role, "content": blocks.content_of(message)}]
+
+    def replay(self, origin: Origin) -> Items:
+        """One message, also for a turn that came as several replies."""
+        content = _blocks_of(origin)
+        return [{"role": "assistant", "content": content}] if content else []
+
+    def mark_last(self, items: Items, request: ModelRequest) -> Items:
+        """On a cloud, mark the last block as the end of what is cached."""
+        if not (self._cloud and items and (marker := self._cache_marker(request))):
+            return items
+        *others, last = items[-1]["content"]
+        return [*items[:-1], {**items[-1], "content": [*others, {**last, "cache_control": marker}]}]
+
+    def decode(self, reply: Json, request: ModelRequest) -> Decoded:
+        """Read a reply."""
+        if reply.get("error"):
+            raise self.error(reply)
+        return replies.decode(reply, request)
+
+    def stream_decoder(self) -> MessagesStream:
+        """A decoder for one stream."""
+        return MessagesStream()
+
+    def error(self, body: Any, status: int | None = None) -> ProviderError:
+        """Classify by code and type, and else by status."""
+        return classify(body, status)
+
+
+def _blocks_of(origin: Origin) -> list[Json]:
+    return [block for item in origin.raw for block in item["content"]]

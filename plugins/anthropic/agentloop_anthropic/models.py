@@ -1,0 +1,42 @@
+"""What a model accepts, as far as its name tells."""
+
+import re
+from typing import NamedTuple
+
+# A cloud wraps the name, as in "us.anthropic.claude-haiku-4-5-20251001-v1:0". A date is no version.
+_NAME = re.compile(r"claude-([a-z]+)-(\d+)(?:[-.](\d{1,2})(?!\d))?")
+_EFFORTS = ("low", "medium", "high", "max", "xhigh")
+
+
+class Traits(NamedTuple):
+    """The defaults suit a Claude whose name hides its version, such as a cloud deployment.
+
+    Attributes:
+        is_claude: False for another model behind a server that copies the API.
+        adaptive: Whether it takes `thinking: {"type": "adaptive"}`.
+        bound: Whether its thinking is valid only while all that precedes it stays the same.
+        forcible: Whether it can be made to call a tool.
+    """
+
+    is_claude: bool = True
+    efforts: tuple[str, ...] = _EFFORTS
+    adaptive: bool = False
+    bound: bool = False
+    forcible: bool = True
+
+
+def traits_of(model: str, *, surely_claude: bool = False) -> Traits:
+    """The traits of a model. One newer than those known is taken to be like the latest."""
+    name = model.lower()
+    if not (match := _NAME.search(name)):
+        return Traits() if surely_claude or "claude" in name else Traits(False, efforts=())
+    family, version = match[1], (int(match[2]), int(match[3] or 0))
+    if version < (4, 6):
+        return Traits(efforts=_EFFORTS[:3] if (family, version) == ("opus", (4, 5)) else ())
+    bound = version >= (5, 1)
+    return Traits(
+        efforts=_EFFORTS[:4] if version == (4, 6) else _EFFORTS,
+        adaptive=True,
+        bound=bound,
+        forcible=not bound or (family, version) == ("haiku", (5, 5)),
+    )

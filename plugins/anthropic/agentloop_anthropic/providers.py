@@ -1,0 +1,83 @@
+"""The factory behind the provider `anthropic`."""
+
+from typing import Any
+
+from agentloop import Settings
+from agentloop.discovery import provider
+from agentloop.errors import ConfigurationError
+from agentloop.wire import Endpoint, WireClient
+from agentloop_anthropic.hosted import KINDS
+from agentloop_anthropic.messages import MessagesCodec
+
+DEFAULT_MODEL = "claude-sonnet-5-6"
+API_VERSION = "2026-10-21"
+PATH = "/v1/messages"
+KEY = "ANTHROPIC_API_KEY"
+
+# By the names of the SDK's classes, for the clouds that lack some hosted tools.
+_CLOUD_KINDS = {"Bedrock": frozenset[str](), "Vertex": frozenset({"web_search"})}
+
+
+@provider(
+    "Anthropic's Claude, also on Bedrock, Vertex and Foundry",
+    key=KEY,
+    required=(KEY,),
+    optional=("ANTHROPIC_MODEL", "ANTHROPIC_BASE_URL"),
+    features=(
+        "streaming",
+        "reasoning",
+        "caching",
+        "images",
+        "PDFs",
+        "typed output",
+        "SDK client",
+        *sorted(KINDS),
+    ),
+)
+def anthropic(settings: Settings) -> WireClient:
+    """The Messages API, with a key or through the SDK client in `settings.http_client`."""
+    model = settings.model or settings.require("ANTHROPIC_MODEL", DEFAULT_MODEL)
+    if settings.http_client is not None:
+        from agentloop.wire.http.sdk import is_sdk_client
+
+        if is_sdk_client(settings.http_client):
+            return _through_sdk(settings.http_client, model, settings)
+    base, mark, query = settings.url("ANTHROPIC_BASE_URL", "https://api.anthropic.com").partition(
+        "?"
+    )
+    url = f"{base.removesuffix(PATH).removesuffix('/v1')}{PATH}{mark}{query}"
+    headers = {"authorization": settings.secret(KEY).bearer(), "anthropic-version": API_VERSION}
+    return WireClient(
+        MessagesCodec(model), Endpoint("anthropic", url, headers, KEY, KINDS), settings
+    )
+
+
+def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
+    from agentloop.wire.http.sdk import SdkTransport
+
+    classes = " ".join(kind.__name__ for kind in type(client).__mro__)
+    if "Anthropic" not in classes:
+        raise ConfigurationError(
+            f"The provider anthropic cannot send through a {type(client).__name__}: "
+            "pass a client of the anthropic package, or choose another provider."
+        )
+    if "AnthropicBedrock " in classes:
+        # Bedrock frames its streams in binary. The SDK makes them ordinary ones for a middleware.
+        client = client.with_middleware(_forward_async if "Async" in classes else _forward)
+    transport = SdkTransport(client, PATH)
+    endpoint = Endpoint(
+        "anthropic",
+        transport.url,
+        hosted_tools=next((kinds for c, kinds in _CLOUD_KINDS.items() if c in classes), KINDS),
+        request_id_headers=("request-id", "x-request-id", "x-amzn-requestid"),
+    )
+    cloud = any(name in classes for name in ("Foundry", *_CLOUD_KINDS))
+    return WireClient(MessagesCodec(model, cloud=cloud), endpoint, settings, transport)
+
+
+def _forward(request: Any, call_next: Any) -> Any:
+    return call_next(request)
+
+
+async def _forward_async(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
