@@ -36,14 +36,17 @@ class MessagesCodec(Codec):
         provider: The endpoint's name, by which the codec knows its own turns.
         cloud: Whether a cloud hosts the model. It is then Claude under any name, and the cache
             marker goes on a block, because not every cloud takes one on the request.
+        betas: The transport's own `anthropic-beta` header, which ours must repeat.
     """
 
     api = "messages"
     call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
-    def __init__(self, model: str, provider: str = "anthropic", *, cloud: bool = False) -> None:
+    def __init__(
+        self, model: str, provider: str = "anthropic", *, cloud: bool = False, betas: str = ""
+    ) -> None:
         super().__init__(model)
-        self._author, self._cloud = (provider, self.api, model), cloud
+        self._author, self._cloud, self._betas = (provider, self.api, model), cloud, betas
         self._traits = traits_of(model, surely_claude=cloud)
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
@@ -54,7 +57,7 @@ class MessagesCodec(Codec):
             request = hosted.without_broken_pairs(request, self._replayed)
         if "block_binding" in (self._thinking(request) or ()):
             headers = {name.lower(): value for name, value in request.extra_headers.items()}
-            betas = filter(None, (headers.get("anthropic-beta"), BINDING_BETA))
+            betas = filter(None, (headers.get("anthropic-beta", self._betas), BINDING_BETA))
             headers["anthropic-beta"] = ",".join(betas)
             request = request.model_copy(update={"extra_headers": headers})
         return request

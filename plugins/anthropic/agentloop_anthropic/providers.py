@@ -72,7 +72,9 @@ def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
         request_id_headers=("request-id", "x-request-id", "x-amzn-requestid"),
     )
     cloud = any(name in classes for name in ("Foundry", *_CLOUD_KINDS))
-    return WireClient(MessagesCodec(model, cloud=cloud), endpoint, settings, transport)
+    headers = {name.lower(): v for name, v in client.default_headers.items() if isinstance(v, str)}
+    codec = MessagesCodec(model, cloud=cloud, betas=headers.get("anthropic-beta", ""))
+    return WireClient(codec, endpoint, settings, transport)
 
 
 def _forward(request: Any, call_next: Any) -> Any:
