@@ -257,6 +257,34 @@ class Agent:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def context_for(
+        self,
+        conversation_id: str | None = None,
+        correlation_id: str | None = None,
+        parent_id: str | None = None,
+        deps: object = None,
+    ) -> ConversationContext:
+        """For runtimes: describe a run that is about to start here. Raises if it lacks deps."""
+        if deps is None and self.deps is None and self._needing_deps:
+            raise ConfigurationError(
+                f"The tool {self._needing_deps[0]} takes deps: pass deps= to the agent or the run."
+            )
+        seconds, parent = self.deadline_seconds or math.inf, enclosing_scope()
+        if parent:
+            seconds = min(seconds, parent.seconds_left)
+            parent_id = parent_id or parent.context.conversation_id
+            correlation_id = correlation_id or parent.context.correlation_id
+        return ConversationContext(
+            conversation_id=conversation_id or new_id(),
+            correlation_id=correlation_id,
+            parent_id=parent_id,
+            agent_name=self.name,
+            provider=self.client.name,
+            model=self.client.model,
+            iteration_limit=self.max_iterations,
+            deadline_seconds=None if seconds == math.inf else seconds,
+        )
+
     def _begin(
         self,
         start: Prompt | Transcript,
@@ -271,26 +299,8 @@ class Agent:
         hooks: Iterable[object] = (),
         decisions: Mapping[str, bool | Deny] | None = None,
     ) -> Run:
-        deps = self.deps if deps is None else deps
-        if deps is None and self._needing_deps:
-            raise ConfigurationError(
-                f"The tool {self._needing_deps[0]} takes deps: pass deps= to the agent or the run."
-            )
-        seconds, parent = self.deadline_seconds or math.inf, enclosing_scope()
-        if parent:
-            seconds = min(seconds, parent.seconds_left)
-            parent_id = parent_id or parent.context.conversation_id
-            correlation_id = correlation_id or parent.context.correlation_id
-        context = ConversationContext(
-            conversation_id=conversation_id or new_id(),
-            correlation_id=correlation_id,
-            parent_id=parent_id,
-            agent_name=self.name,
-            provider=self.client.name,
-            model=self.client.model,
-            iteration_limit=self.max_iterations,
-            deadline_seconds=None if seconds == math.inf else seconds,
-        )
+        context = self.context_for(conversation_id, correlation_id, parent_id, deps)
+        deps, parent = self.deps if deps is None else deps, enclosing_scope()
         call = Call(waiter, stream=stream)
         ledger = Ledger(self.spend_limit, parent.ledger if parent else None)
         journal = None if self.store is None else Journal(self.store, context)

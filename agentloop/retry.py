@@ -1,7 +1,7 @@
 """The one retry layer, and the attempt log that it keeps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 
 from agentloop.client import Call, Client, Steps, Wrapper
@@ -60,13 +60,22 @@ class Retrying(Wrapper):
         return min(wait, LONGEST_BACKOFF_SECONDS) * uniform(0.75, 1.0)  # noqa: S311
 
 
-async def attempts(client: Client, request: ModelRequest, call: Call, policy: Policy) -> Steps:
-    """Try `client`, then whatever `policy` says, keeping one log that covers inner retries too."""
-    log: list[AttemptRecord] = []
+async def attempts(
+    client: Client,
+    request: ModelRequest,
+    call: Call,
+    policy: Policy,
+    earlier: Sequence[AttemptRecord] = (),
+) -> Steps:
+    """Try `client`, then whatever `policy` says, keeping one log that covers inner retries too.
+
+    The log goes on from the `earlier` attempts, which another process made.
+    """
+    log = list(earlier)
     while True:
         shown = False
         try:
-            async with aclosing(client.exchange(request, call)) as steps:
+            async with aclosing(client.ask(request, call)) as steps:
                 async for step in steps:
                     if isinstance(step, (TextDelta, ThinkingDelta)):
                         shown = True

@@ -107,7 +107,8 @@ import agentloop
 
 def loaded():
     heavy = "httpx httptools openai anthropic jsonschema asyncio pluggy importlib_metadata".split()
-    return sorted(n for n in sys.modules if n in heavy or n.startswith("agentloop_") and "." not in n)
+    plugins = {name.partition(".")[0] for name in sys.modules if name.startswith("agentloop_")}
+    return sorted(plugins | sys.modules.keys() & heavy)
 
 print(loaded(), threading.active_count())
 agentloop.Agent.from_env({"OPENAI_API_KEY": "k"})

@@ -9,5 +9,15 @@ from agentloop.loop.plan import Plan
 from agentloop.loop.run import Run
 from agentloop.loop.runtime import Cancelled, Runtime, ToolJob
 from agentloop.loop.tally import Tally
+from agentloop.loop.turn import with_results_cut
 
-__all__ = ["Cancelled", "Plan", "Run", "Runtime", "Tally", "ToolJob", "converse"]
+__all__ = [
+    "Cancelled",
+    "Plan",
+    "Run",
+    "Runtime",
+    "Tally",
+    "ToolJob",
+    "converse",
+    "with_results_cut",
+]

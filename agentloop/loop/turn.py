@@ -81,7 +81,7 @@ class Turns:
         await run.runtime.save()
         # Only the last message of a transcript can change, so the others are prepared once.
         settled = max(len(self._sendable) - 1, 0)
-        self._sendable[settled:] = map(_with_results_cut, run.transcript.messages[settled:])
+        self._sendable[settled:] = map(with_results_cut, run.transcript.messages[settled:])
         changes: Json = {"messages": tuple(self._sendable), "max_tokens": self._allowance}
         if run.output:
             changes["output_schema"] = run.output.schema
@@ -159,7 +159,8 @@ def _called_since_prompt(run: Run) -> bool:
     return bool(last_from_user.tool_results or run.tally.tool_calls)
 
 
-def _with_results_cut(message: Message) -> Message:
+def with_results_cut(message: Message) -> Message:
+    """A message as it is sent: very long results are cut, and marked so."""
     content = list(message.content)
     for place, part in enumerate(content):
         if part.type == "tool_result" and len(part.content) > LONGEST_RESULT:

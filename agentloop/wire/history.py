@@ -133,7 +133,11 @@ class BodyEncoder:
             if not (blank or unfinished) and rebuilder.keep(message):
                 return self._codec.replay(origin)
         message = rebuilder.rebuild(message)
-        return self._codec.encode_message(message) if message.content else ()
+        items = self._codec.encode_message(message) if message.content else ()
+        if is_last and message.stop_reason is StopReason.PAUSED:
+            # Only the API that paused a turn takes it up without being asked.
+            return [*items, *self._codec.encode_message(Message.from_prompt("Continue."))]
+        return items
 
     def _settle(self, messages: tuple[Message, ...]) -> None:
         count = len(self._settled)
