@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from agentloop import errors
+from agentloop.provider import HostedTool, StopReason, Usage
 from agentloop.testing import Received, Reply
 from agentloop.transcript import ThinkingPart, ToolCallPart
 from agentloop.wire import Json
@@ -79,3 +82,85 @@ def _taken_apart(block: Json) -> tuple[Json, list[Json]]:
         text = block["input"] if isinstance(block["input"], str) else json.dumps(block["input"])
         deltas += [{"type": "input_json_delta", "partial_json": p} for p in (text[:4], text[4:])]
     return blank, deltas
+
+
+def hosted_blocks(name: str, arguments: Json, result: object, call_id: str = "srv1") -> list[Json]:
+    """The two blocks of a hosted tool's call and its result."""
+    return [
+        {"type": "server_tool_use", "id": call_id, "name": name, "input": arguments},
+        {"type": f"{name}_tool_result", "tool_use_id": call_id, "content": result},
+    ]
+
+
+def messages_error(
+    kind: str, message: str = "No.", status: int = 200, code: str | None = None
+) -> Callable[[Received], Reply]:
+    """A failure. With the status 200, it comes inside the body or the stream."""
+    details = {"details": {"error_code": code}} if code else {}
+    body = {"type": "error", "error": {"type": kind, "message": message, **details}}
+    return lambda request: (
+        Reply.sse([body]) if status == 200 and request.json.get("stream") else Reply(body, status)
+    )
+
+
+_PAGE = {"url": "https://example.com/tides", "title": "Tides"}
+_DOCUMENT = {"type": "document", "title": "Tides", "source": {"type": "text", "data": "At six."}}
+SEARCH = hosted_blocks(
+    "web_search",
+    {"query": "tides"},
+    [{"type": "web_search_result", **_PAGE, "encrypted_content": "sealed"}],
+)
+FETCH = hosted_blocks(
+    "web_fetch",
+    {"url": _PAGE["url"]},
+    {"type": "web_fetch_result", "url": _PAGE["url"], "content": _DOCUMENT},
+    "srv2",
+)
+CODE = hosted_blocks(
+    "bash_code_execution",
+    {"command": "echo 6"},
+    {"type": "bash_code_execution_result", "stdout": "6\n", "stderr": "", "return_code": 0},
+    "srv3",
+)
+CITED = {
+    "type": "text",
+    "text": "At six.",
+    "citations": [{"type": "web_search_result_location", **_PAGE, "cited_text": "High tide: 6."}],
+}
+_CALL = ToolCallPart(id="toolu_1", tool_name="look_up")
+_CACHED = {"cache_read_input_tokens": 900, "cache_creation_input_tokens": 40}
+
+SAMPLES: list[tuple[Any, Any]] = [
+    (StopReason.END_TURN, messages_reply(ThinkingPart(text="Hm."), "Here.")),
+    (StopReason.END_TURN, messages_reply()),
+    (StopReason.MAX_TOKENS, messages_reply(_CALL, finish="max_tokens")),
+    (StopReason.MAX_TOKENS, messages_reply("He", finish="model_context_window_exceeded")),
+    (StopReason.STOP_SEQUENCE, messages_reply("Here", finish="stop_sequence")),
+    (StopReason.REFUSAL, messages_reply(_CALL, finish="refusal")),
+    (StopReason.ERROR, messages_reply(_CALL, finish="schema_enforcement_failed")),
+    (StopReason.PAUSED, messages_reply(SEARCH[0], finish="pause_turn")),
+    (StopReason.UNKNOWN, messages_reply("Here.", finish="something_new")),
+    (
+        Usage(input_tokens=10, output_tokens=5, cache_read_tokens=900, cache_write_tokens=40),
+        messages_reply("Here.", usage=USAGE | _CACHED),
+    ),
+    (HostedTool(kind="web_search"), messages_reply(*SEARCH, CITED)),
+    (HostedTool(kind="web_fetch"), messages_reply(*FETCH, "At six.")),
+    (HostedTool(kind="code_execution"), messages_reply(*CODE, "Six.")),
+    (errors.ProviderUnavailable, messages_error("overloaded_error", status=529)),
+    (errors.ProviderUnavailable, messages_error("overloaded_error")),
+    (errors.RateLimited, messages_error("rate_limit_error")),
+    (errors.ModelNotFound, messages_error("not_found_error", "model: claude-none", 404)),
+    (errors.BadRequestError, messages_error("not_found_error", "Not found", 404)),
+    (errors.ContextLengthExceeded, messages_error("invalid_request_error", "prompt is too long")),
+    (errors.InsufficientCredits, messages_error("billing_error", status=402)),
+    (
+        errors.InsufficientCredits,
+        messages_error("rate_limit_error", status=429, code="enforced_spend_limit_reached"),
+    ),
+    (
+        errors.InsufficientCredits,
+        messages_error("invalid_request_error", "Your credit balance is too low.", 400),
+    ),
+]
+"""Outcomes and replies, for `agentloop.testing.conformance`."""

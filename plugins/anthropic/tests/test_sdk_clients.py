@@ -14,12 +14,12 @@ from dataclasses import replace
 import anthropic
 import httpx2
 import pytest
+from agentloop_anthropic.testing import messages_reply
 from scenes import add, results
 
 from agentloop import Agent, HostedTool, ModelOptions, errors
 from agentloop.testing import Reply
 from agentloop.transcript import ThinkingPart, ToolCallPart
-from agentloop_anthropic.testing import messages_reply
 
 SECRET = "fake-credential-0123456789"
 MODEL = "claude-sonnet-5-6"

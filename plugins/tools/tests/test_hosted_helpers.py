@@ -1,10 +1,10 @@
 import pytest
+from agentloop_tools import citations, hosted_calls, sources, web_fetch, web_search
 
 from agentloop import Agent, HostedTool, Transcript, discovery
 from agentloop.errors import ConfigurationError
 from agentloop.testing import FakeClient
 from agentloop.transcript import Citation, HostedToolPart, Message, Source, TextPart
-from agentloop_tools import citations, hosted_calls, sources, web_fetch, web_search
 
 
 @pytest.mark.parametrize("kind", ["web_search", "web_fetch", "code_execution"])
