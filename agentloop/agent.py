@@ -299,6 +299,11 @@ class Agent:
         hooks: Iterable[object] = (),
         decisions: Mapping[str, bool | Deny] | None = None,
     ) -> Run:
+        if decisions and self.store is not None and not conversation_id:
+            raise ConfigurationError(
+                "With a store, decisions need the conversation_id of the run that waits. "
+                "Otherwise it would stay waiting, and could be approved again."
+            )
         context = self.context_for(conversation_id, correlation_id, parent_id, deps)
         deps, parent = self.deps if deps is None else deps, enclosing_scope()
         call = Call(waiter, stream=stream)

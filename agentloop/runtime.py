@@ -1,11 +1,13 @@
 """Carries out a run in this process: the loop's `Runtime`, on a client, hooks and a store."""
 
 import os
+import sys
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
+from threading import Lock
 from typing import Any, TypeVar
 
 from agentloop.client import Call, Client, Steps
@@ -22,24 +24,36 @@ from agentloop.store import Journal
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.tools import AnyTool, result_of, result_of_error
 from agentloop.transcript import Entry, ToolCallPart, ToolResultPart, Transcript
-from agentloop.waiting import BlockingWaiter, Job, Waiter
+from agentloop.waiting import BlockingWaiter, Job, Overdue, Waiter
 
 WATCHER_GRACE_SECONDS = 0.2
+STORE_GRACE_SECONDS = 2.0
 
 T = TypeVar("T")
+Outcome = tuple[ToolResultPart, float]
+Work = Callable[[], Coroutine[Any, Any, Outcome]]
 
 
 class _ToolJob:
-    def __init__(self, job: Job[tuple[ToolResultPart, float]], scope: Scope) -> None:
-        self._job, self._scope, self.result = job, scope, job.result
+    def __init__(self, start: Callable[[Work], Job[Outcome]], work: Work, scope: Scope) -> None:
+        self._work, self._scope = work, scope
+        self._first = Lock()  # taken by the call as it begins, or else by `cancel`
+        self._job = start(self._perform)
+        self.result = self._job.result
+
+    async def _perform(self) -> Outcome:
+        if not self._first.acquire(blocking=False):
+            raise Cancelled
+        return await self._work()
 
     @property
     def done(self) -> bool:
         return self._job.done
 
-    def cancel(self) -> None:
+    def cancel(self) -> bool:
         self._scope.abandoned = True
         self._job.cancel()
+        return self._first.acquire(blocking=False)
 
 
 class LocalRuntime:
@@ -77,7 +91,7 @@ class LocalRuntime:
             if not client.reports_cost and self._price(client.name, client.model, trial) is None:
                 raise ConfigurationError(NO_PRICE.format(f"{client.name}:{client.model}"))
         if self._journal:
-            current = await self._off_loop(partial(self._journal.open, transcript))
+            current = await self._in_store(partial(self._journal.open, transcript))
             transcript.messages[:] = current.messages
             transcript.started_calls[:] = current.started_calls
 
@@ -87,14 +101,23 @@ class LocalRuntime:
 
     async def save(self) -> None:
         if self._journal and self._journal.unsaved:
-            await self._off_loop(self._journal.flush)
+            await self._in_store(self._journal.flush)
 
-    def close(self, summarise: Callable[[StoreError | None], ConversationSummary]) -> None:
-        if self._journal:
+    async def close(
+        self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
+    ) -> None:
+        if self._journal and sys.is_finalizing():  # a stream left open at exit: no thread runs now
             self._journal.close(summarise)
+        elif self._journal:
+            await self._in_store(partial(self._journal.close, summarise), patient)
 
-    async def _off_loop(self, function: Callable[[], T]) -> T:
-        return function() if self._waiter.blocking else await self._waiter.run(function)
+    async def _in_store(self, function: Callable[[], T], patient: bool = True) -> T:
+        """On a thread, where neither Ctrl-C nor a cancellation can part a write from its record."""
+        deadline = max(self._call.deadline if patient else 0, self.now() + STORE_GRACE_SECONDS)
+        try:
+            return await self._waiter.run(function, deadline)
+        except Overdue:
+            raise StoreError("The store did not answer before the run's deadline.") from None
 
     async def notify(self, *events: Event) -> None:
         if not self._hooks.registry:
@@ -158,7 +181,7 @@ class LocalRuntime:
             arguments["deps"] = self._deps
         scope, waiter = self._scope(call.id, deadline), self._waiter
         work = partial(perform, tool, call, arguments, scope, waiter)
-        return _ToolJob((waiter.start_task if tool.is_async else waiter.start_thread)(work), scope)
+        return _ToolJob(waiter.start_task if tool.is_async else waiter.start_thread, work, scope)
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
         parent = self._parent
@@ -174,7 +197,7 @@ def new_id() -> str:
 
 async def perform(
     tool: AnyTool, call: ToolCallPart, arguments: Json, scope: Scope, waiter: Waiter
-) -> tuple[ToolResultPart, float]:
+) -> Outcome:
     """Run a call where it was started, in a task or on a thread: its result, and its seconds."""
     began = time.monotonic()
     CURRENT.set(scope)

@@ -7,7 +7,7 @@ from typing import ParamSpec, Protocol, TypeVar
 
 from agentloop.errors import AgentLoopError, StoreError
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.transcript import Entry, ToolStart, Transcript
+from agentloop.transcript import Entry, ToolResultPart, ToolStart, Transcript
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +53,9 @@ class Journal:
             stored = self._claim.transcript
             if not given.messages:
                 return stored
+            results = _results_to_catch_up(stored, given)
+            for result in results:
+                stored.apply(result)
             if given.messages[: len(stored.messages)] != stored.messages:
                 raise StoreError(
                     f"The stored conversation {self._context.conversation_id!r} has moved on from "
@@ -61,7 +64,7 @@ class Journal:
                 )
             pending = {call.id for call in given.pending_tool_calls()}
             started = sorted(pending & {*given.started_calls, *stored.started_calls})
-            self.unsaved.extend(given.messages[len(stored.messages) :])
+            self.unsaved.extend([*results, *given.messages[len(stored.messages) :]])
             self.unsaved.extend(ToolStart(call_id=call_id) for call_id in started)
             return Transcript(messages=given.messages, started_calls=started)
 
@@ -86,6 +89,15 @@ class Journal:
                 self._closed, claim, self._claim = True, self._claim, None
                 if claim:
                     _guarded(claim.release, summarise(failure))
+
+
+def _results_to_catch_up(stored: Transcript, given: Transcript) -> list[ToolResultPart]:
+    """The rest of a half-stored batch, as after a write that failed."""
+    if not 0 < len(stored.messages) <= len(given.messages) or stored.messages[-1].role != "user":
+        return []
+    pending = {call.id for call in stored.pending_tool_calls()}
+    results = given.messages[len(stored.messages) - 1].tool_results
+    return [result for result in results if result.call_id in pending]
 
 
 def _guarded(action: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

@@ -153,9 +153,10 @@ class Message(Turn):
 
 
 class ToolStart(Record):
-    """The fact that a call is about to run, which is recorded before it does."""
+    """A call is about to run. It is `withdrawn` if the run then stopped before the call began."""
 
     call_id: str
+    withdrawn: bool = False
 
 
 Entry = Message | ToolStart | ToolResultPart
@@ -228,10 +229,12 @@ class Transcript(Record):
                 self.messages[-1] = _joined(last, entry)
             else:
                 self.messages.append(entry)
+            self.started_calls.clear()
         elif isinstance(entry, ToolResultPart):
             self._add_result(entry)
-        elif entry.call_id not in self.started_calls:
-            self.started_calls.append(entry.call_id)
+        else:
+            others = [call_id for call_id in self.started_calls if call_id != entry.call_id]
+            self.started_calls[:] = others if entry.withdrawn else sorted([*others, entry.call_id])
 
     def _add_result(self, result: ToolResultPart) -> None:
         if all(call.id != result.call_id for call in self.pending_tool_calls()):

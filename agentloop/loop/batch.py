@@ -43,6 +43,7 @@ class Batch:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._running: dict[ToolJob, _Running] = {}
+        self._started_earlier = set(run.transcript.started_calls)
 
     async def perform(self, calls: list[ToolCallPart]) -> AsyncGenerator[Event, None]:
         """Give each call a result, or raise `ApprovalRequired` for those that must wait."""
@@ -118,15 +119,22 @@ class Batch:
         return shared and len(self._running) < MOST_AT_ONCE
 
     async def _start(self, tool: AnyTool, call: ToolCallPart, arguments: Json) -> None:
-        run, start = self._run, ToolStart(call_id=call.id)
-        run.check_time()
-        run.runtime.record(start)
-        await run.runtime.save()
-        run.transcript.apply(start)
+        run = self._run
+        try:
+            run.record(ToolStart(call_id=call.id))
+            await run.runtime.save()
+            run.check_time()
+        except BaseException:
+            self._withdraw(call)
+            raise
         now = run.runtime.now()
         timeout_at = now + (tool.timeout_seconds or math.inf)
         job = run.runtime.start_tool(tool, call, arguments, min(timeout_at, run.deadline))
         self._running[job] = _Running(tool, call, now, timeout_at)
+
+    def _withdraw(self, call: ToolCallPart) -> None:
+        if call.id not in self._started_earlier:
+            self._run.record(ToolStart(call_id=call.id, withdrawn=True))
 
     def _collect(self) -> None:
         now = self._run.runtime.now()
@@ -150,7 +158,9 @@ class Batch:
             except BaseException:  # the interruption itself, if it came from this tool
                 outcome = None
             if outcome is None:
-                job.cancel()
+                if job.cancel():
+                    self._withdraw(call)
+                    continue
                 if tool.idempotent:
                     continue
                 unknown = ToolResultPart.failure(call, OUTCOME_UNKNOWN)

@@ -32,8 +32,9 @@ _ENDINGS = {StopReason.REFUSAL: Status.REFUSED, StopReason.MAX_TOKENS: Status.TR
 async def converse(run: Run) -> AsyncGenerator[Event, None]:
     """Yield a run's events. However it ends, it makes one summary and tells the hooks."""
     try:
-        yield await run.emit(ConversationStarted(run.context))
+        started = await run.emit(ConversationStarted(run.context))
         await _open(run)
+        yield started
         turns, ending = Turns(run), None
         while ending is None:
             last = run.transcript.messages[-1]
@@ -49,11 +50,11 @@ async def converse(run: Run) -> AsyncGenerator[Event, None]:
                     yield event
             for warning in run.tally.warnings(run.context, run.runtime.now()):
                 yield await run.emit(warning)
+        status, output = ending
+        summary = await _close(run, status, None)
     except BaseException as error:
-        await _close(run, _status_of(error), error)
+        await _fail(run, error)
         raise
-    status, output = ending
-    summary = await _close(run, status, None)
     if isinstance(output, OutputInvalid):
         output.summary, output.transcript = summary, run.transcript
     run.result = ConversationResult(run.transcript, summary, output)
@@ -109,6 +110,21 @@ def _status_of(error: BaseException) -> Status:
     return Status.ERROR if isinstance(error, Exception) else Status.CANCELLED
 
 
+async def _fail(run: Run, error: BaseException) -> None:
+    """End the run. Its error, or any that arrives meanwhile, gets the summary and transcript."""
+    try:
+        if run.prompt and not run.transcript.messages:
+            run.transcript.apply(run.prompt)
+        if run.summary is None:
+            await _close(run, _status_of(error), error)
+    except BaseException as later:
+        error = later
+        raise
+    finally:
+        with suppress(AttributeError):  # a frozen exception
+            error.summary, error.transcript = run.summary, run.transcript  # type: ignore[attr-defined]
+
+
 async def _close(run: Run, status: Status, error: BaseException | None) -> ConversationSummary:
     """Store and announce the summary. If the store fails, that is how the run ended."""
     now = run.runtime.now()
@@ -120,16 +136,14 @@ async def _close(run: Run, status: Status, error: BaseException | None) -> Conve
 
     failure = None
     try:
-        run.runtime.close(summarise)
+        await run.runtime.close(summarise, patient=status is not Status.CANCELLED)
     except StoreError as caught:
         # A cancellation must stay one, and the store's first complaint is the best.
         hidden = isinstance(error, StoreError) or status is Status.CANCELLED
         failure = None if hidden else caught
-    run.summary = summary = summarise(failure)
-    if raised := failure or error:
-        with suppress(AttributeError):  # a frozen exception
-            raised.summary, raised.transcript = summary, run.transcript  # type: ignore[attr-defined]
-    await run.emit(ConversationEnded(summary))
-    if failure:
-        raise failure
+        if failure:
+            raise
+    finally:  # also if the wait was interrupted: the store still gets this summary
+        run.summary = summary = summarise(failure)
+        await run.emit(ConversationEnded(summary))
     return summary

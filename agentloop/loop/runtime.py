@@ -27,8 +27,8 @@ class ToolJob(Protocol):
     def result(self) -> tuple[ToolResultPart, float]:
         """The result and the seconds that it took. Only what should stop the run is raised."""
 
-    def cancel(self) -> None:
-        """Tell the call that nobody waits for it, without waiting for it to stop."""
+    def cancel(self) -> bool:
+        """Tell the call that nobody waits for it. True if it has not begun, and now never will."""
 
 
 class Runtime(Protocol):
@@ -52,8 +52,10 @@ class Runtime(Protocol):
     async def save(self) -> None:
         """Make all that was recorded durable. The loop calls this before each side effect."""
 
-    def close(self, summarise: Callable[[StoreError | None], ConversationSummary]) -> None:
-        """Save the rest and the summary. It does not suspend, so no cancellation can skip it."""
+    async def close(
+        self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
+    ) -> None:
+        """Save the rest and the summary, even if the wait is cut short or is not `patient`."""
 
     async def notify(self, *events: Event) -> None:
         """Tell the watching hooks. Their failures are not raised."""
