@@ -44,7 +44,7 @@ class FakeClient:
         self.replies = deque(replies)
         self.requests: list[ModelRequest] = []
 
-    native_output = True
+    native_output = offline = True
 
     def complete(self, request: ModelRequest) -> ModelResponse:
         """Give the next reply."""

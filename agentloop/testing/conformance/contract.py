@@ -21,6 +21,7 @@ from agentloop.provider import (
     Usage,
 )
 from agentloop.testing.modes import MODES, Mode
+from agentloop.testing.recording import real_calls
 from agentloop.tools import tool
 from agentloop.transcript import Message, ToolCallPart, Transcript
 
@@ -78,7 +79,7 @@ class ClientConformance:
 
     @pytest.fixture(autouse=True)
     def _close_afterwards(self) -> Iterator[None]:
-        with ExitStack() as self._opened:
+        with real_calls(True), ExitStack() as self._opened:  # the models here are scripted
             yield
 
     def _client(self, *replies: Any) -> Client:
