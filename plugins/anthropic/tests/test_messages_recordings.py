@@ -65,6 +65,12 @@ def filled(value):
     return [*map(filled, value)] if isinstance(value, list) else value
 
 
+def plainly(value):
+    """The recorder turned dashes and apostrophes into ASCII in requests, but not in streams."""
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return text.replace("\u2013", "-").replace("\u2019", "'")
+
+
 @pytest.fixture
 def client(claude):
     return claude(env={"LLM_MAX_ATTEMPTS": "1"}).client
@@ -159,4 +165,4 @@ def test_a_turn_is_replayed_as_the_api_accepted_it(server, client, path, accepte
     for block, theirs in zip(ours, accepted, strict=True):
         # One of the recorded clients leaves out these optional fields.
         optional = {name: block.get(name) for name in ("caller", "citations")}
-        assert filled(block) == filled(optional | theirs)
+        assert plainly(filled(block)) == plainly(filled(optional | theirs))
