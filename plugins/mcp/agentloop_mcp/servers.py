@@ -72,9 +72,6 @@ class MCPServers:
         self._connections: list[Connection] = []
         self._tools: list[AnyTool] | None = None
 
-    def __repr__(self) -> str:
-        return f"MCPServers({list(self._servers)})"
-
     @property
     def tools(self) -> list[AnyTool]:
         """The tools, for any number of sync and async agents."""
