@@ -1,0 +1,96 @@
+"""Processes die by SIGKILL at random moments, and others finish their conversations."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from itertools import count
+from random import Random
+
+import pytest
+from agentloop_sqlite import SQLiteStore
+from scenes import chat_env, results
+
+from agentloop.transcript import OUTCOME_UNKNOWN, final_text
+
+from . import shop
+
+
+def work(command, env, log, random):
+    """Run a worker, and kill it soon after a few more lines of its log. True if it was killed."""
+    size = log.stat().st_size + random.randrange(1, 300)
+    with subprocess.Popen(command, env=env) as worker:
+        while worker.poll() is None and log.stat().st_size < size:
+            time.sleep(0.001)
+        time.sleep(random.uniform(0, 0.005))
+        worker.kill()
+    assert worker.returncode in (0, -signal.SIGKILL)
+    return worker.returncode != 0
+
+
+def logged(log, kind):
+    lines = map(str.split, log.read_text().splitlines())
+    return [call_id for word, call_id in lines if word == kind]
+
+
+def check_nothing_is_lost(path, log, earlier):
+    """Open the store as the next process would, and return its transcripts."""
+    with SQLiteStore(path) as store:
+        listed = store.conversations()
+        stored = {info.id: store.load(info.id) for info in listed}
+    assert {info.status for info in listed} <= {"completed", "interrupted", "awaiting_approval"}
+    for name, transcript in earlier.items():
+        assert stored[name].messages[: len(transcript.messages) - 1] == transcript.messages[:-1]
+        assert all(part in parts(stored[name]) for part in parts(transcript))
+    calls = {part.id for t in stored.values() for part in parts(t) if part.type == "tool_call"}
+    answered = {result.call_id for transcript in stored.values() for result in results(transcript)}
+    started = {call_id for transcript in stored.values() for call_id in transcript.started_calls}
+    assert set(logged(log, "call")) <= calls
+    assert set(logged(log, "result")) <= answered
+    assert set(logged(log, "effect")) <= answered | started
+    return stored
+
+
+def parts(transcript):
+    return [part for message in transcript.messages for part in message.content]
+
+
+def check_finished(transcript, effects):
+    answers = results(transcript)
+    assert final_text(transcript) == shop.expected_answer([result.content for result in answers])
+    for result in answers:
+        if result.content == OUTCOME_UNKNOWN:
+            assert result.tool_name != "lookup"
+            assert effects[result.call_id] <= 1
+        else:
+            assert result.content == f"did {result.call_id}"
+            assert effects[result.call_id] == 1 or result.tool_name == "lookup"
+
+
+@pytest.mark.parametrize(
+    "wanted", [3, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
+)
+def test_killed_workers_lose_nothing_and_repeat_nothing(server, tmp_path, wanted):
+    server.default = shop.answer
+    env, random, kills, figures = {**os.environ, **chat_env(server)}, Random(0), 0, Counter()
+    for batch in count():
+        path, log = tmp_path / f"{batch}.db", tmp_path / f"{batch}.log"
+        log.touch()
+        plans = {f"c{number}": shop.make_plan(random) for number in range(4)}
+        command = [sys.executable, shop.__file__, path, log, json.dumps(plans)]
+        stored = {}
+        while kills < wanted and work(command, env, log, random):
+            kills += 1
+            stored = check_nothing_is_lost(path, log, stored)
+        subprocess.run(command, env=env, check=True)
+        stored = check_nothing_is_lost(path, log, stored)
+        assert stored.keys() == plans.keys()
+        for transcript in stored.values():
+            check_finished(transcript, Counter(logged(log, "effect")))
+            figures.update("unknown" if r.is_error else "known" for r in results(transcript))
+        if kills == wanted:
+            break
+    print(f"{kills} kills, {4 * (batch + 1)} conversations, outcomes of calls: {dict(figures)}")
