@@ -1,134 +1,172 @@
-"""The Chat Completions API: requests, and whole replies."""
+"""The Chat Completions API: requests."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from pydantic_core import to_json
+import re
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, cast
 
-from agentloop.errors import ConfigurationError, ProviderError
-from agentloop.provider import ModelRequest, StopReason, Usage
-from agentloop.transcript import Message, Part, TextPart, ToolCallPart
-from agentloop.wire import Codec, Decoded, Items, Json, safe_name, schema_in_prompt, tool_call
+from agentloop.errors import ConfigurationError
+from agentloop.provider import ModelRequest
+from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart
+from agentloop.wire import Decoded, Items, Json
+from agentloop_openai.chat_reply import read_completion, wire_call
 from agentloop_openai.chat_stream import ChatStream
-from agentloop_openai.failures import classify
+from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, result_text
+from agentloop_openai.quirks import MISTRAL_MODELS, Quirks
+from agentloop_openai.truncation import check_prompt
 
-_STOP_REASONS = {
-    "stop": StopReason.END_TURN,
-    "tool_calls": StopReason.END_TURN,  # ModelResponse makes it TOOL_USE if there is a call
-    "length": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-    "error": StopReason.ERROR,
-}
+if TYPE_CHECKING:
+    from openai.types import chat as sdk
+    from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+    from openai.types.shared_params import FunctionDefinition
 
-
-class ChatQuirks(NamedTuple):
-    """Where servers of this API differ."""
-
-    max_tokens_field: str = "max_tokens"
+_BRIDGE = "OK"
 
 
-class ChatCodec(Codec):
+class ChatCodec(OpenAIStyleCodec):
     """Chat Completions, for one model on one kind of server."""
 
     api = "chat"
 
-    def __init__(self, model: str, quirks: ChatQuirks) -> None:
-        super().__init__(model)
-        self.quirks = quirks
+    def __init__(self, model: str, quirks: Quirks) -> None:
+        super().__init__(model, quirks)
+        if MISTRAL_MODELS.search(model):  # their templates check ids, whoever serves them
+            self.call_id = re.compile(r"[A-Za-z0-9]{9}")
+
+    @cached_property
+    def _bridge(self) -> Message:
+        return Message(role="assistant", content=(TextPart(text=_BRIDGE),))
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
-        """Ask for a typed result in the prompt."""
-        return schema_in_prompt(request)
+        """Make up for what the server lacks, or refuse."""
+        request = super().adapt(request)
+        if request.tool_choice and not self.quirks.tool_choice:
+            if request.tool_choice == "required":
+                raise ConfigurationError("This server cannot force a call: remove tool_choice.")
+            if request.tool_choice == "none":
+                request = request.model_copy(update={"tools": ()})
+        if not self.quirks.user_after_tool:
+            messages = list(request.messages[:1])
+            for before, message in pairwise(request.messages):
+                silent = message.role == "assistant" and not (message.text or message.tool_calls)
+                if before.tool_results and (message.role == "user" or silent):
+                    messages.append(self._bridge)
+                messages.append(message)
+            request = request.model_copy(update={"messages": tuple(messages)})
+        return request
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
         """The fields that are set."""
-        fields = {
-            "model": self.model,
-            self.quirks.max_tokens_field: request.max_tokens,
-            "temperature": request.temperature,
-            "stop": request.stop_sequences or None,
-            "reasoning_effort": request.reasoning_effort,
-            "tool_choice": request.tool_choice if request.tools else None,
-            "parallel_tool_calls": request.parallel_tool_calls if request.tools else None,
-            "stream": stream or None,
-            "stream_options": {"include_usage": True} if stream else None,
-        }
-        return {name: value for name, value in fields.items() if value is not None}
+        fields: CompletionCreateParamsBase = {"model": self.model, "messages": ()}
+        temperature, effort = self.tuning(request)
+        if temperature is not None:
+            fields["temperature"] = temperature
+        if effort:
+            fields["reasoning_effort"] = effort
+        if request.stop_sequences:
+            if (most := self.quirks.most_stop_sequences) and len(request.stop_sequences) > most:
+                raise ConfigurationError(f"This provider takes at most {most} stop_sequences.")
+            fields["stop"] = request.stop_sequences
+        if choice := self.tool_choice(request):
+            fields["tool_choice"] = choice
+        if request.tools and request.parallel_tool_calls is not None:
+            fields["parallel_tool_calls"] = request.parallel_tool_calls
+        if output := request.output_schema:
+            schema, strict = self.constrained(output.json_schema)
+            fields["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": output.name, "schema": schema, "strict": strict},
+            }
+        if stream and self.quirks.stream_options:
+            fields["stream_options"] = {"include_usage": True}
+        optional = {self.quirks.max_tokens_field: request.max_tokens, "stream": stream}
+        return {**fields, **{name: value for name, value in optional.items() if value}}
 
     def encode_tools(self, request: ModelRequest) -> Items:
-        """Each tool in its envelope."""
-        return [
-            {"type": "function", "function": tool.model_dump(exclude={"strict"})}
-            for tool in request.tools
-        ]
+        """Each local tool in its envelope."""
+        tools: list[sdk.ChatCompletionFunctionToolParam] = []
+        for tool in request.tools:
+            schema, strict = self.constrained(tool.parameters, tool.strict)
+            function: FunctionDefinition = {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": schema,
+            }
+            if strict:
+                function["strict"] = True
+            tools.append({"type": "function", "function": function})
+        return tools
 
     def encode_preamble(self, request: ModelRequest) -> Items:
         """The system message."""
         return [{"role": "system", "content": request.system}] if request.system else []
 
     def encode_message(self, message: Message) -> Items:
-        """One message for each result, and one for the rest."""
-        results = message.tool_results
-        if any(p.type in ("image", "document") for p in message.content) or any(
-            result.media for result in results
-        ):
-            raise ConfigurationError("Chat Completions is sent no images or documents.")
+        """One message for each result, and one for the rest. Results hold only text."""
         if message.role == "assistant":
-            return [_assistant(message.text, message.tool_calls)]
-        items = [{"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in results]
-        return [*items, {"role": "user", "content": message.text}] if message.text else items
+            return [self._foreign_turn(message)]
+        items: list[sdk.ChatCompletionMessageParam] = []
+        said: list[TextPart | ImagePart | DocumentPart] = []
+        for result in message.tool_results:
+            text = result_text(result)
+            if result.media:
+                text = f"{text}\n[Its files follow in the next user message.]".lstrip("\n")
+                label = f"Files from the call {result.call_id} of {result.tool_name}:"
+                said += [TextPart(text=label), *result.media]
+            items.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
+        said += [p for p in message.content if isinstance(p, TextPart | ImagePart | DocumentPart)]
+        if said and items and not self.quirks.user_after_tool:
+            items.append({"role": "assistant", "content": _BRIDGE})
+        if len(said) == 1 and said[0].type == "text":
+            items.append({"role": "user", "content": said[0].text})
+        elif said:
+            items.append({"role": "user", "content": [self._content(part) for part in said]})
+        return items
+
+    def _foreign_turn(self, message: Message) -> Json:
+        refuse_media(message)
+        turn: sdk.ChatCompletionAssistantMessageParam = {"role": "assistant"}
+        if text := message.text:
+            turn["content"] = text
+        if not message.tool_calls:
+            return {**turn}
+        calls = [{**wire_call(call), **self.quirks.foreign_call} for call in message.tool_calls]
+        return {**turn, **self.quirks.foreign_turn, "tool_calls": calls}
+
+    def _content(
+        self, part: TextPart | ImagePart | DocumentPart
+    ) -> sdk.ChatCompletionContentPartParam:
+        if part.type == "text":
+            return {"type": "text", "text": part.text}
+        if part.type == "image":
+            return {"type": "image_url", "image_url": {"url": part.as_url()}}
+        form = self.quirks.documents
+        if form is None:
+            raise ConfigurationError("This server takes no documents: send their text instead.")
+        if form == "document_url":
+            return cast("sdk.ChatCompletionContentPartParam", {"type": form, form: part.as_url()})
+        if part.url and form == "file":
+            raise ConfigurationError(
+                "Chat Completions cannot fetch a document by its URL: download it, and use "
+                "DocumentPart.from_bytes or from_path."
+            )
+        name = part.name or "document.pdf"
+        return {"type": "file", "file": {"filename": name, "file_data": part.as_url()}}
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read the first choice."""
-        if reply.get("error"):
-            raise self.error(reply)
-        choice = reply["choices"][0]
-        message, finish = choice["message"], choice.get("finish_reason")
-        text = message.get("content") or message.get("refusal") or ""
-        seen: set[str] = set()
-        calls = [
-            tool_call(c.get("id"), c["function"].get("name"), c["function"].get("arguments"), seen)
-            for c in message.get("tool_calls") or ()
-        ]
-        content: list[Part] = [TextPart(text=text), *calls] if text else [*calls]
-        stop = _STOP_REASONS.get(finish, StopReason.UNKNOWN)
-        stop = StopReason.REFUSAL if message.get("refusal") else stop
-        usage = _usage(reply.get("usage") or {})
-        return Decoded(content, [_assistant(text, calls)], stop, finish, usage, reply.get("model"))
+        for holder in (reply, *(reply.get("choices") or ())[:1]):
+            if holder.get("error"):
+                raise self.error(holder)
+        decoded = read_completion(reply)
+        if not self.quirks.may_cut_prompt:
+            return decoded
+        ollama = reply.get("system_fingerprint") == "fp_ollama"
+        state = check_prompt(request, decoded.usage.input_tokens, ollama=ollama)
+        return decoded._replace(state=state)
 
     def stream_decoder(self) -> ChatStream:
         """A decoder for one stream."""
         return ChatStream(self.error)
-
-    def error(self, body: Any, status: int | None = None) -> ProviderError:
-        """Classify by code and type, and else by status."""
-        return classify(body, status)
-
-
-def _assistant(text: str, calls: list[ToolCallPart]) -> Json:
-    message: Json = {"role": "assistant", "content": text} if text else {"role": "assistant"}
-    if calls:
-        message["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": safe_name(call.tool_name),
-                    "arguments": to_json(call.arguments).decode(),
-                },
-            }
-            for call in calls
-        ]
-    return message
-
-
-def _usage(usage: Json) -> Usage:
-    inputs = usage.get("prompt_tokens_details") or {}
-    outputs = usage.get("completion_tokens_details") or {}
-    return Usage(
-        input_tokens=usage.get("prompt_tokens") or 0,
-        output_tokens=usage.get("completion_tokens") or 0,
-        cache_read_tokens=inputs.get("cached_tokens"),
-        cache_write_tokens=inputs.get("cache_write_tokens"),
-        reasoning_tokens=outputs.get("reasoning_tokens"),
-        input_includes_cached=True,
-    )

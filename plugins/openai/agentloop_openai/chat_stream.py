@@ -1,19 +1,17 @@
 """Rebuilds a Chat Completions reply from its chunks."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from agentloop.errors import ProviderError
-from agentloop.events import TextDelta
+from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.wire import Json
+from agentloop_openai.chat_reply import reasoning_text, split_content
 
-
-class _Call:
-    def __init__(self) -> None:
-        self.id = self.name = ""
-        self.arguments: list[str] = []
+_JOINED = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ChatStream:
@@ -23,50 +21,139 @@ class ChatStream:
         self.ended = False
         self._error = error
         self._top: Json = {}
-        self._finish: str | None = None
-        self._texts: dict[str, list[str]] = {"content": [], "refusal": []}
-        self._calls: list[_Call] = []
-        self._at_index: dict[int | None, _Call] = {}
+        self._choice: Json | None = None
+        self._message: Json = {}
+        self._texts: defaultdict[str, list[str]] = defaultdict(list)
+        self._details: list[tuple[Json, list[str]]] = []
+        self._calls = _Calls()
 
-    def feed(self, event: Any) -> list[TextDelta]:
+    def feed(self, event: Any) -> list[TextDelta | ThinkingDelta]:
         """Take one chunk."""
         if event.get("error"):
             raise self._error(event)
-        self._top |= {name: event[name] for name in ("model", "usage") if event.get(name)}
-        deltas = []
-        for choice in (event.get("choices") or ())[:1]:
-            self._finish = choice.get("finish_reason") or self._finish
-            delta = choice.get("delta") or {}
-            for name, pieces in self._texts.items():
-                if text := delta.get(name):
-                    pieces.append(text)
-                    deltas.append(TextDelta(text))
-            for fragment in delta.get("tool_calls") or ():
-                self._add(fragment)
+        if usage := event.get("usage") or ("x_groq" in event and event["x_groq"].get("usage")):
+            self._top["usage"] = usage
+        if not self._top.get("model"):  # Azure's first chunk leaves it blank
+            self._top |= {name: event.get(name) for name in ("model", "system_fingerprint")}
+        for choice in event.get("choices") or ():
+            if choice.get("index"):
+                continue
+            if choice.get("error"):
+                raise self._error(choice)
+            if self._choice is None or choice.get("finish_reason"):
+                self._choice = choice
+            return self._take(choice.get("delta") or {})
+        return []
+
+    def _take(self, delta: Json) -> list[TextDelta | ThinkingDelta]:
+        deltas: list[TextDelta | ThinkingDelta] = []
+        thought, text = split_content(delta.get("content") or "")
+        if thought:
+            self._texts["thinking"].append(thought)
+        if len(delta) > 1 or "content" not in delta:
+            self._keep_extras(delta)
+            thought = thought or reasoning_text(delta)
+        if thought:
+            deltas.append(ThinkingDelta(thought))
+        if text:
+            self._texts["content"].append(text)
+        if text := text or delta.get("refusal", ""):
+            deltas.append(TextDelta(text))
         return deltas
 
-    def _add(self, fragment: Json) -> None:
-        """Some servers give every call the index 0, or none, so a new id also starts a call."""
-        call, function = self._at_index.get(fragment.get("index")), fragment.get("function") or {}
-        if call is None or (call.id and fragment.get("id") not in (None, "", call.id)):
-            call = self._at_index[fragment.get("index")] = _Call()
-            self._calls.append(call)
-        call.id, call.name = (
-            call.id or fragment.get("id") or "",
-            call.name or function.get("name", ""),
-        )
-        arguments = function.get("arguments") or ""
-        call.arguments.append(
-            arguments if isinstance(arguments, str) else to_json(arguments).decode()
-        )
+    def _keep_extras(self, delta: Json) -> None:
+        for name, value in delta.items():
+            if value is None:
+                continue
+            if name in ("reasoning", "reasoning_content", "refusal"):
+                self._texts[name].append(value)
+            elif name == "tool_calls":
+                for fragment in value:
+                    self._calls.add(fragment)
+            elif name == "reasoning_details":
+                for detail in value:
+                    self._add_detail(detail)
+            elif name == "annotations":
+                self._message.setdefault(name, []).extend(value)
+            elif name == "extra_content":
+                self._message[name] = value
+
+    def _add_detail(self, detail: Json) -> None:
+        """Text comes in fragments, with its signature last. Encrypted entries come whole."""
+        field = _JOINED.get(detail.get("type", ""))
+        last = self._details[-1][0] if self._details else {}
+        same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if not (field and same) or (last.get("signature") and detail.get(field)):
+            self._details.append(({}, []))
+        entry, pieces = self._details[-1]
+        entry |= {name: value for name, value in detail.items() if value or name not in entry}
+        if field and field in detail:
+            pieces.append(detail[field] or "")
 
     def reply(self) -> Json | None:
         """The reply as the plain call would have given it."""
-        if not (self.ended or self._finish):
+        if self._choice is None or not (self.ended or self._choice.get("finish_reason")):
             return None
-        message: Json = {name: "".join(pieces) for name, pieces in self._texts.items()}
-        message["tool_calls"] = [
-            {"id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
-            for call in self._calls
+        message = self._message | {name: "".join(texts) for name, texts in self._texts.items()}
+        if thought := message.pop("thinking", None):
+            said = [{"type": "text", "text": message["content"]}] if "content" in message else []
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+            message["content"] = [thinking, *said]
+        message["reasoning_details"] = [
+            {**entry, _JOINED[entry["type"]]: "".join(pieces)} if pieces else entry
+            for entry, pieces in self._details
         ]
-        return {**self._top, "choices": [{"message": message, "finish_reason": self._finish}]}
+        message["tool_calls"] = [call.whole() for call in self._calls.in_order]
+        return {**self._top, "choices": [{**self._choice, "message": message}]}
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.id = self.name = ""
+        self.arguments: list[str] = []
+        self.extra_content: Json | None = None
+
+    def is_complete(self) -> bool:
+        if not (self.arguments and self.arguments[-1].rstrip().endswith("}")):
+            return False
+        try:
+            from_json("".join(self.arguments))
+        except ValueError:
+            return False
+        return True
+
+    def whole(self) -> Json:
+        function = {"name": self.name, "arguments": "".join(self.arguments)}
+        return {"id": self.id, "function": function, "extra_content": self.extra_content}
+
+
+class _Calls:
+    """Joins fragments by index. Some servers give every call the index 0, or none, or no id."""
+
+    def __init__(self) -> None:
+        self.in_order: list[_Call] = []
+        self._latest: dict[tuple[int | None, str | None], _Call] = {}
+
+    def add(self, fragment: Json) -> None:
+        index, call_id = fragment.get("index"), fragment.get("id") or ""
+        function = fragment.get("function") or {}
+        name, arguments = function.get("name") or "", function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else to_json(arguments).decode()
+        call = self._latest.get((index, call_id)) or self._latest.get((index, None))
+        if call is None or _starts_another(call, call_id, name, arguments):
+            call = _Call()
+            self.in_order.append(call)
+        call.id, call.name = call.id or call_id, call.name or name
+        self._latest[index, None] = self._latest[index, call.id or None] = call
+        call.extra_content = fragment.get("extra_content") or call.extra_content
+        if arguments:
+            call.arguments.append(arguments)
+
+
+def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> bool:
+    if call_id and call.id and call_id != call.id:
+        return bool(name) or call.is_complete()
+    if not (name and call.name):
+        return False
+    return name != call.name or (arguments.lstrip().startswith("{") and call.is_complete())

@@ -1,41 +1,69 @@
 """The factories behind the providers `openai` and `compatible`."""
 
+from dataclasses import replace
+from urllib.parse import urlsplit
+
 from agentloop import Settings
 from agentloop.discovery import provider
-from agentloop.wire import Endpoint, WireClient, join_url
-from agentloop_openai.chat import ChatCodec, ChatQuirks
+from agentloop.wire import WireClient
+from agentloop_openai.chat import ChatCodec
+from agentloop_openai.client import FittingClient
+from agentloop_openai.endpoints import CHAT_PATH, RESPONSES_PATH, find_endpoint
+from agentloop_openai.quirks import OPENAI, quirks_at
+from agentloop_openai.responses import HOSTED_TOOLS, ResponsesCodec
 
 DEFAULT_MODEL = "gpt-6.2-sol"
+DEFAULT_URL = "https://api.openai.com/v1"
+
+_PATHS = {"responses": RESPONSES_PATH, "completions": CHAT_PATH}
+_ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
+_FEATURES = ("streaming", "reasoning", "images", "PDFs", "typed output", "SDK client")
 
 
 @provider(
-    "OpenAI",
+    "OpenAI, also on Azure",
     key="OPENAI_API_KEY",
     required=("OPENAI_API_KEY",),
-    optional=("OPENAI_MODEL", "OPENAI_BASE_URL"),
+    optional=(
+        "OPENAI_MODEL",
+        "OPENAI_BASE_URL",
+        "OPENAI_API",
+        *_ACCOUNT_HEADERS,
+        "OPENAI_PROMPT_CHECK",
+    ),
+    features=(*_FEATURES, "caching", *sorted(HOSTED_TOOLS)),
 )
 def openai(settings: Settings) -> WireClient:
-    """OpenAI's own API."""
-    base = settings.url("OPENAI_BASE_URL", "https://api.openai.com/v1")
-    headers = {"authorization": settings.secret("OPENAI_API_KEY").bearer()}
+    """Responses or Chat Completions, with a key or through an SDK client."""
+    path = _PATHS[settings.choice("OPENAI_API", _PATHS, "responses")]
+    endpoint, transport = find_endpoint(settings, "openai", path, default_url=DEFAULT_URL)
     model = settings.model or settings.require("OPENAI_MODEL", DEFAULT_MODEL)
-    endpoint = Endpoint("openai", join_url(base, "/chat/completions"), headers, "OPENAI_API_KEY")
-    codec = ChatCodec(model, ChatQuirks(max_tokens_field="max_completion_tokens"))
-    return WireClient(codec, endpoint, settings)
+    if transport is None:  # an SDK client has an account of its own
+        account = {h: settings.env[v] for v, h in _ACCOUNT_HEADERS.items() if v in settings.env}
+        endpoint = replace(endpoint, headers={**endpoint.headers, **account})
+    quirks = replace(OPENAI, may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url))
+    if path == CHAT_PATH:
+        return FittingClient(ChatCodec(model, quirks), endpoint, settings, transport)
+    endpoint = replace(endpoint, hosted_tools=frozenset(HOSTED_TOOLS))
+    return FittingClient(ResponsesCodec(model, quirks), endpoint, settings, transport)
 
 
 @provider(
     "Any server that speaks Chat Completions",
     key="COMPATIBLE_API_KEY",
     required=("COMPATIBLE_BASE_URL", "COMPATIBLE_MODEL"),
-    optional=("COMPATIBLE_API_KEY",),
+    optional=("COMPATIBLE_API_KEY", "COMPATIBLE_PROMPT_CHECK"),
+    features=_FEATURES,
 )
 def compatible(settings: Settings) -> WireClient:
     """Another server, with or without a key."""
-    url, key = (
-        join_url(settings.url("COMPATIBLE_BASE_URL"), "/chat/completions"),
-        "COMPATIBLE_API_KEY",
-    )
-    headers = {"authorization": settings.secret(key).bearer()} if key in settings.env else {}
-    codec = ChatCodec(settings.model or settings.require("COMPATIBLE_MODEL"), ChatQuirks())
-    return WireClient(codec, Endpoint("compatible", url, headers, key), settings)
+    endpoint, transport = find_endpoint(settings, "compatible")
+    checks = _checks_prompt(settings, "COMPATIBLE", endpoint.url)
+    quirks = replace(quirks_at(endpoint.url), may_cut_prompt=checks)
+    codec = ChatCodec(settings.model or settings.require("COMPATIBLE_MODEL"), quirks)
+    return FittingClient(codec, endpoint, settings, transport)
+
+
+def _checks_prompt(settings: Settings, prefix: str, url: str) -> bool:
+    wanted = settings.choice(f"{prefix}_PROMPT_CHECK", ("on", "off"), "on") == "on"
+    return wanted and urlsplit(url).hostname != "api.openai.com"

@@ -1,0 +1,179 @@
+"""The Responses API: requests. Nothing is stored at OpenAI, so each one holds the whole history."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from agentloop.errors import ConfigurationError
+from agentloop.provider import HostedTool, ModelRequest
+from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart, ToolResultPart
+from agentloop.wire import Decoded, Items, Json
+from agentloop_openai.codec import (
+    OpenAIStyleCodec,
+    approximate,
+    arguments_text,
+    hosted_options,
+    refuse_media,
+    result_text,
+)
+from agentloop_openai.responses_reply import read_response
+from agentloop_openai.responses_stream import ResponsesStream
+from agentloop_openai.truncation import check_prompt
+
+if TYPE_CHECKING:
+    from openai.types import responses as sdk
+    from openai.types.responses.response_create_params import ResponseCreateParamsBase
+
+HOSTED_TOOLS: dict[str, sdk.ResponseIncludable] = {
+    "web_search": "web_search_call.action.sources",
+    "code_execution": "code_interpreter_call.outputs",
+}
+"""Each kind, with what a request must include for the reply to say what came of it."""
+
+
+class ResponsesCodec(OpenAIStyleCodec):
+    """Responses, for one model on one kind of server."""
+
+    api = "responses"
+    history_field = "input"
+    call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+    def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
+        """The fields that are set."""
+        if request.stop_sequences:
+            raise ConfigurationError(
+                "The Responses API has no stop sequences. Remove stop_sequences, or set "
+                "OPENAI_API=completions."
+            )
+        fields: ResponseCreateParamsBase = {"model": self.model, "store": False}
+        if request.system:
+            fields["instructions"] = request.system
+        if request.max_tokens:
+            fields["max_output_tokens"] = request.max_tokens
+        temperature, effort = self.tuning(request)
+        if temperature is not None:
+            fields["temperature"] = temperature
+        if effort:
+            fields["reasoning"] = {"effort": effort}
+            if self.reasons and effort != "none":
+                fields["reasoning"] = {"effort": effort, "summary": "auto"}
+        if output := request.output_schema:
+            schema, strict = self.constrained(output.json_schema)
+            fields["text"] = {
+                "format": {
+                    "type": "json_schema",
+                    "name": output.name,
+                    "schema": schema,
+                    "strict": strict,
+                }
+            }
+        self._add_tool_settings(request, fields)
+        return {**fields, "stream": True} if stream else {**fields}
+
+    def _add_tool_settings(self, request: ModelRequest, fields: ResponseCreateParamsBase) -> None:
+        if choice := self.tool_choice(request):
+            fields["tool_choice"] = choice
+        if request.tools and request.parallel_tool_calls is not None:
+            fields["parallel_tool_calls"] = request.parallel_tool_calls
+        include = [HOSTED_TOOLS[t.kind] for t in request.hosted_tools if t.kind in HOSTED_TOOLS]
+        if self.reasons is not False:
+            include.append("reasoning.encrypted_content")
+        if include:
+            fields["include"] = include
+        for tool in request.hosted_tools:
+            if "max_uses" in tool.options:
+                if len(request.hosted_tools) > 1:
+                    raise ConfigurationError(
+                        "OpenAI has one limit for all hosted tools, so max_uses works only where "
+                        "web_search is the only one."
+                    )
+                fields["max_tool_calls"] = tool.options["max_uses"]
+
+    def encode_tools(self, request: ModelRequest) -> Items:
+        """Local tools, then hosted ones. `strict` is always stated, as its default is true."""
+        tools: list[sdk.ToolParam] = []
+        for tool in request.tools:
+            schema, strict = self.constrained(tool.parameters, tool.strict)
+            function: sdk.FunctionToolParam = {
+                "type": "function",
+                "name": tool.name,
+                "parameters": schema,
+                "strict": strict,
+            }
+            if tool.description:
+                function["description"] = tool.description
+            tools.append(function)
+        return [*tools, *map(_hosted, request.hosted_tools)]
+
+    def encode_message(self, message: Message) -> Items:
+        """Items without ids of their own, which would send the server looking for stored ones."""
+        items: list[sdk.ResponseInputItemParam] = []
+        if message.role == "assistant":
+            refuse_media(message)
+            # Text goes first, since some servers take nothing between a call and its result.
+            items += [{"role": "assistant", "content": message.text}] if message.text else []
+            for call in message.tool_calls:
+                items.append(
+                    {
+                        "type": "function_call",
+                        "call_id": call.id,
+                        "name": call.tool_name,
+                        "arguments": arguments_text(call),
+                    }
+                )
+            return items
+        items += map(_result, message.tool_results)
+        said = [p for p in message.content if isinstance(p, TextPart | ImagePart | DocumentPart)]
+        if len(said) == 1 and said[0].type == "text":
+            items.append({"role": "user", "content": said[0].text})
+        elif said:
+            items.append({"role": "user", "content": [_content(part) for part in said]})
+        return items
+
+    def decode(self, reply: Json, request: ModelRequest) -> Decoded:
+        """Read the output items."""
+        if reply.get("error") or reply.get("status") == "failed":
+            raise self.error({"error": reply.get("error") or "The response failed."})
+        decoded = read_response(reply, request)
+        if self.quirks.may_cut_prompt:
+            check_prompt(request, decoded.usage.input_tokens)
+        return decoded
+
+    def stream_decoder(self) -> ResponsesStream:
+        """A decoder for one stream."""
+        return ResponsesStream(self.error)
+
+
+def _hosted(tool: HostedTool) -> sdk.ToolParam:
+    if tool.kind == "code_execution":
+        hosted_options(tool, ())
+        return {"type": "code_interpreter", "container": {"type": "auto"}}
+    options = hosted_options(tool, ("allowed_domains", "location", "max_uses"))
+    search: sdk.WebSearchToolParam = {"type": "web_search"}
+    if "allowed_domains" in options:
+        search["filters"] = {"allowed_domains": options["allowed_domains"]}
+    if "location" in options:
+        search["user_location"] = approximate(options["location"])
+    return search
+
+
+def _result(result: ToolResultPart) -> sdk.ResponseInputItemParam:
+    text = result_text(result)
+    if not result.media:
+        return {"type": "function_call_output", "call_id": result.call_id, "output": text}
+    parts = [TextPart(text=text), *result.media] if text else result.media
+    # The SDK types these parts apart from a message's, though they have the same fields.
+    output: list[Any] = [_content(part) for part in parts]
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+
+def _content(part: TextPart | ImagePart | DocumentPart) -> sdk.ResponseInputContentParam:
+    if part.type == "text":
+        return {"type": "input_text", "text": part.text}
+    if part.type == "image":
+        return {"type": "input_image", "image_url": part.as_url(), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    name = part.name or "document.pdf"
+    return {"type": "input_file", "filename": name, "file_data": part.as_url()}

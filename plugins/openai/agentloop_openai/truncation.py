@@ -1,0 +1,77 @@
+"""Finds out from a reply's usage that the server cut the prompt without saying so.
+
+We have no tokenizer, so this compares the server's count with one that none would go below.
+"""
+
+import re
+from collections.abc import Sequence
+
+from agentloop.errors import ContextLengthExceeded
+from agentloop.provider import ModelRequest
+from agentloop.transcript import Message
+from agentloop.wire import Json
+
+SMALLEST_WINDOW = 256
+SMALLEST_OLLAMA_DEFAULT = 4096
+
+_CJK = "\u3040-\u9fff"
+# Tokenizers split at least this finely: between words, numbers and ASCII punctuation.
+_PIECE = rf"[{_CJK}]{{1,4}}|\d{{1,3}}|[^\s\d!-/:-@\[-`{{-~{_CJK}]+"
+
+
+def check_prompt(request: ModelRequest, counted: int, *, ollama: bool = False) -> Json | None:
+    """Raise `ContextLengthExceeded` if `counted` tokens cannot be all of the prompt.
+
+    Returns:
+        The state to keep with the reply, by which the next prompt's growth is checked.
+    """
+    if counted < SMALLEST_WINDOW and not (ollama and counted):
+        return None
+    texts = [request.system or "", *_texts(request.messages)]
+    size = _size(texts)
+    # The first test spares an ordinary prompt the count of its pieces.
+    cut = size > 5 * counted and _fewest_tokens(texts) > counted
+    if ollama and not cut:
+        fills_window = counted >= SMALLEST_OLLAMA_DEFAULT and counted.bit_count() == 1
+        cut = (fills_window and size > 4 * counted) or _expected(request, size) > counted
+    if cut:
+        raise ContextLengthExceeded(
+            f"The server read only {counted} tokens of a longer prompt, and answered without the "
+            "rest. Give the model a larger context (for Ollama, set OLLAMA_CONTEXT_LENGTH)."
+        )
+    return {"prompt_tokens": counted, "prompt_bytes": size} if ollama else None
+
+
+def _expected(request: ModelRequest, size: int) -> float:
+    """The last prompt's tokens and those added since, which shows one dropped message."""
+    messages = request.messages
+    place = next((n for n in reversed(range(len(messages))) if messages[n].role != "user"), 0)
+    origin, added = messages[place].origin if messages else None, _texts(messages[place:])
+    if origin is None or origin.state.get("prompt_bytes") != size - _size(added):
+        return 0  # the history is another's, or has been edited
+    # Templates may leave out the tools, earlier reasoning and media after the first turn.
+    passing = [tool.model_dump_json() for tool in request.tools]
+    for part in (part for message in messages[:place] for part in message.content):
+        if part.type == "thinking":
+            passing.append(part.text)
+        elif part.type == "image" or (part.type == "tool_result" and part.media):
+            return 0
+    counted: int = origin.state["prompt_tokens"]
+    return counted + _fewest_tokens(added) - _size(passing) / 3 - 128
+
+
+def _texts(messages: Sequence[Message]) -> list[str]:
+    return [
+        part.text if part.type == "text" else part.content
+        for message in messages
+        for part in message.content
+        if part.type == "text" or part.type == "tool_result"
+    ]
+
+
+def _size(texts: list[str]) -> int:
+    return sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+
+
+def _fewest_tokens(texts: list[str]) -> float:
+    return 0.8 * sum(re.subn(_PIECE, "", text)[1] for text in texts)
