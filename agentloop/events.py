@@ -81,11 +81,15 @@ class ToolStarted:
 
 @dataclass(frozen=True)
 class ToolFinished:
-    """A call has its result. One that was invalid or denied finishes without having started."""
+    """A call has its result. One that was invalid or denied finishes without having started.
+
+    `known` is false if the model made the tool's name up.
+    """
 
     call: ToolCallPart
     result: ToolResultPart
     seconds: float = 0.0
+    known: bool = True
 
 
 @dataclass(frozen=True)

@@ -63,9 +63,14 @@ class HookSpecs(Protocol):
 
     @hookspec
     def on_tool_end(
-        self, call: ToolCallPart, result: ToolResultPart, seconds: float, context: Context
+        self,
+        call: ToolCallPart,
+        result: ToolResultPart,
+        seconds: float,
+        known: bool,
+        context: Context,
     ) -> None:
-        """A call has its result, whether it ran or not."""
+        """A call has its result, whether it ran or not. `known` is false for a made-up tool."""
 
     @hookspec
     def on_stall(self, tool_name: str, count: int, context: Context) -> None:

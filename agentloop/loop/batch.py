@@ -170,4 +170,4 @@ class Batch:
 
     def _finish(self, call: ToolCallPart, result: ToolResultPart, seconds: float = 0.0) -> None:
         self._run.record(result)
-        self._run.note(ToolFinished(call, result, seconds))
+        self._run.note(ToolFinished(call, result, seconds, call.tool_name in self._run.plan.tools))

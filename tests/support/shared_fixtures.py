@@ -50,3 +50,9 @@ def skipping_clock(monkeypatch):
 
         monkeypatch.setattr(kind, "_pause", pause)
     return clock
+
+
+@pytest.fixture(autouse=True)
+def own_data_folder(monkeypatch, tmp_path_factory):
+    """Keeps the command's conversations out of the real data folder."""
+    monkeypatch.setenv("AGENTLOOP_HOME", str(tmp_path_factory.getbasetemp() / "agentloop-home"))
