@@ -1,65 +1,212 @@
-"""Declares the commands. Each imports its work when it runs, so that help comes at once."""
+"""Declares the commands. Each imports its work only when it runs, so help comes at once."""
 
 import os
-import sys
+import re
+from collections.abc import Callable
+from functools import reduce
+from importlib import import_module
 from typing import Any
 
 import click
 
-FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
-json_option = click.option("--json", is_flag=True, help="Print JSON.")
+Decorator = Callable[[Any], Any]
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Amount(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not (number := super().convert(value, param, ctx)) < float("inf"):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def _absolute(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> Any:
+    """Links are not followed: the shell's `<(...)` is one, and leads to no name."""
+    return tuple(map(os.path.abspath, paths))
+
+
+def _plugin_names(kind: Any) -> Completer:
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        from agentloop.discovery import installed
+
+        return [entry.name for entry in installed(kind) if entry.name.startswith(start)]
+
+    return complete
+
+
+def _ids(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from agentloop.errors import StoreError
+    from agentloop_console.archive import Archive
+
+    try:
+        with Archive(context.params.get("store")) as archive:
+            ids = ["last", *(each.id for each in archive.store.conversations())]
+    except StoreError:
+        return []
+    # A shell puts a completion on the command line as it is.
+    return [each for each in ids if each.startswith(start) and re.fullmatch(r"[\w.-]+", each)]
+
+
+def _files(*names: str, help: str) -> Decorator:
+    return click.option(*names, type=FILE, multiple=True, callback=_absolute, help=help)
+
+
+def _plugins(name: str, kind: str, help: str) -> Decorator:
+    complete = _plugin_names(kind)
+    return click.option(name, metavar="NAME", multiple=True, shell_complete=complete, help=help)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda done, each: each(done), reversed(decorators), command)
+
+
+FILE = click.Path(exists=True, dir_okay=False)
+COUNT = click.IntRange(min=1)
+AMOUNT = _Amount(min=0, min_open=True)
+
+prompt = click.argument("prompt", nargs=-1)
+conversation = click.argument("id", shell_complete=_ids)
+json = click.option("--json", is_flag=True, help="Print JSON.")
+schema = click.option("--schema", type=FILE, help="Answer in JSON that fits this JSON Schema.")
+fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with it.")
+stored = click.option("--store", type=FILE, help="Use this SQLite store, and not your own.")
+agent = _together(
+    click.option(
+        "--model",
+        "-m",
+        metavar="PROVIDER[:MODEL]",
+        shell_complete=_plugin_names("providers"),
+        help="By default, LLM_PROVIDER, or the one provider whose key is set.",
+    ),
+    click.option("--system", "-s", help="The system prompt."),
+    _files("--tools", "-t", help="Offer the functions of this Python file. Repeatable."),
+    _files("--mcp", help="Offer the tools of the servers in this mcpServers JSON. Repeatable."),
+    click.option(
+        "--ask",
+        metavar="TOOL",
+        multiple=True,
+        help="Calls of this tool wait for approval. * matches any text. Repeatable.",
+    ),
+    _plugins("--hosted", "hosted_tools", "Offer a tool that the provider runs. Repeatable."),
+    _plugins("--hook", "hooks", "Switch on an installed hook. Repeatable."),
+    _files("--attach", "-a", help="Send an image, a PDF or a text file. Repeatable."),
+    _files("--env-file", help="Set the variables in this file, over the shell's. Repeatable."),
+    click.option("--max-tokens", type=COUNT, help="The allowance for one reply: 16000."),
+    click.option("--max-iterations", type=COUNT, help="The most model calls in a run: 50."),
+    click.option("--deadline", "deadline_seconds", type=AMOUNT, help="Seconds for a run: 600."),
+    click.option("--spend-tokens", type=COUNT, help="Stop once a turn has used these tokens."),
+    click.option("--spend-usd", type=AMOUNT, help="Stop once a turn has cost these dollars."),
+    click.option("--store", type=click.Path(dir_okay=False), help="Save in this SQLite store."),
+)
+no_save = click.option("--no-save", is_flag=True, help="Keep nothing on disk.")
+
+
+def _perform(module: str, function: str, options: dict[str, Any]) -> None:
+    from agentloop_console.failures import reported
+
+    with reported():
+        getattr(import_module(f"agentloop_console.{module}"), function)(**options)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="agentloop-console")
 def main() -> None:
     """Run tool-using conversations with any model provider."""
 
 
 @main.command()
-@click.argument("prompt", nargs=-1)
-@click.option("--model", "-m", metavar="PROVIDER[:MODEL]", help="By default, LLM_PROVIDER.")
-@click.option("--tools", "-t", type=FILE, multiple=True, help="Offer this file's functions.")
-@click.option("--system", "-s", help="The system prompt.")
-@json_option
-def run(prompt: tuple[str, ...], json: bool, **given: Any) -> None:
-    """Answer PROMPT, and any piped input."""
-    from agentloop import Agent
-    from agentloop_console.display import Display
-    from agentloop_console.failures import EXIT_CODES, reported, sentence
-    from agentloop_console.figures import summary_line
-    from agentloop_console.inputs import read_prompt, read_tools
-    from agentloop_console.terminal import as_json, note, reserved_stdout, say
+@_together(prompt, agent, no_save, schema, json)
+def run(**options: Any) -> None:
+    """Answer a prompt.
 
-    with reported(), reserved_stdout() as out:
-        pieces = read_prompt(prompt, (), piped=True)
-        tools = [each for path in given.pop("tools") for each in read_tools(path)]
-        live = out.isatty() and not json
-        display, text = Display(out if live else None), None
-        with Agent.from_env(os.environ, tools, **given) as agent:
-            stream = agent.stream(pieces)
-            try:
-                with stream:
-                    for event in stream:
-                        display.show(event)
-                text = stream.result.text
-            except Exception as error:
-                display.end_line()
-                note(f"Error: {sentence(error)}", fg="red")
-        if summary := stream.summary:
-            if json:
-                say(as_json({"text": text, "summary": summary.model_dump(mode="json")}), file=out)
-            elif text and not live:
-                say(text.removesuffix("\n"), file=out)
-            note(summary_line([summary]))
-            sys.exit(EXIT_CODES[summary.status])
+    Piped input goes before PROMPT. The answer goes to stdout, and all else to stderr.
+    """
+    _perform("answer", "run", options)
 
 
 @main.command()
-@json_option
-def plugins(json: bool) -> None:
-    """List the installed providers, hosted tools and hooks."""
-    from agentloop_console.failures import reported
-    from agentloop_console.plugins import list_plugins
+@click.argument("id", required=False, shell_complete=_ids)
+@_together(agent, no_save, fresh)
+def chat(**options: Any) -> None:
+    """Talk in the terminal.
 
-    with reported():
-        list_plugins(json=json)
+    With ID, go on with that conversation or transcript file.
+    """
+    _perform("chat", "chat", options)
+
+
+@main.command()
+@_together(conversation, prompt)
+@click.option("--approve", metavar="CALL", multiple=True, help="Allow this call. Repeatable.")
+@click.option("--deny", metavar="CALL", multiple=True, help="Refuse this call. Repeatable.")
+@_together(agent, no_save, fresh, schema, json)
+def resume(**options: Any) -> None:
+    """Go on with a conversation, on any provider.
+
+    It gets its earlier options back, under those given now. Without PROMPT, it finishes what was
+    left. ID is an id or its start, "last", or a transcript's .json file.
+    """
+    _perform("answer", "resume", options)
+
+
+@main.command()
+@click.option("--limit", "-n", type=COUNT, default=20, help="How many to list: 20.")
+@click.option("--status", help="Only those with this status, such as awaiting_approval.")
+@click.option("--correlation-id", help="Only those with this correlation id.")
+@_together(stored, json)
+def runs(**options: Any) -> None:
+    """List saved conversations, newest first."""
+    _perform("history", "runs", options)
+
+
+@main.command()
+@_together(conversation, stored, json)
+def show(**options: Any) -> None:
+    """Print a conversation or a transcript file."""
+    _perform("history", "show", options)
+
+
+@main.command()
+@_together(conversation, stored)
+def delete(**options: Any) -> None:
+    """Erase a saved conversation."""
+    _perform("history", "delete", options)
+
+
+@main.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=_ids)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    default="agentloop-report.html",
+    help="The page to write, or - for stdout: agentloop-report.html.",
+)
+@click.option("--limit", "-n", type=COUNT, default=1000, help="How many conversations: 1000.")
+@click.option("--content", is_flag=True, help="Include prompts, replies, arguments and results.")
+@stored
+def report(**options: Any) -> None:
+    """Write an HTML page on outcomes, cost and time.
+
+    It covers each ID, or else the newest conversations.
+    """
+    _perform("report", "report", options)
+
+
+@main.command()
+@json
+def plugins(**options: Any) -> None:
+    """List installed providers, hosted tools and hooks."""
+    _perform("plugins", "plugins", options)
+
+
+@main.command()
+@click.argument("name")
+def new_provider(**options: Any) -> None:
+    """Write a provider package to start from.
+
+    It goes in a new folder, agentloop-NAME.
+    """
+    _perform("scaffold", "new_provider", options)

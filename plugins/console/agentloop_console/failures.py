@@ -48,6 +48,12 @@ def sentence(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} (set AGENTLOOP_DEBUG=1 for the traceback)"
 
 
+def exit_code(error: BaseException) -> int:
+    """The code for an error that has no status of its own."""
+    bad_input = isinstance(error, ConfigurationError | TranscriptError | FileNotFoundError)
+    return BAD_INPUT if bad_input else EXIT_CODES[Status.ERROR]
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
@@ -76,4 +82,4 @@ def reported() -> Iterator[None]:
             sys.exit(CLOSED_PIPE)
         except Exception as error:
             note(f"Error: {sentence(error)}", fg="red")
-            sys.exit(BAD_INPUT if isinstance(error, ConfigurationError | TranscriptError) else 1)
+            sys.exit(exit_code(error))

@@ -1,5 +1,6 @@
 """Adds up summaries, and writes their numbers as people read them."""
 
+import re
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -42,6 +43,11 @@ def total(summaries: Sequence[ConversationSummary]) -> Totals:
         tool_calls=sum(sum(each.tool_calls.values()) for each in summaries),
         retries=sum(each.provider_retries for each in summaries),
     )
+
+
+def short_id(conversation_id: str) -> str:
+    """The start of a random id, which commands accept in its place. Other ids stay whole."""
+    return conversation_id[:8] if re.fullmatch("[0-9a-f]{24}", conversation_id) else conversation_id
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

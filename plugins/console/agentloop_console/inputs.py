@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import mimetypes
+import os
 import re
 import sys
 import traceback
@@ -14,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from agentloop.errors import ConfigurationError
+from agentloop.errors import ConfigurationError, TranscriptError
 from agentloop.tools import Tool
-from agentloop.transcript import DocumentPart, ImagePart
+from agentloop.transcript import DocumentPart, ImagePart, Transcript
 
 Piece = str | ImagePart | DocumentPart
 
@@ -92,6 +93,16 @@ def read_schema(path: str) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise ConfigurationError(f'The schema {path} must look like {{"type": "object", ...}}.')
     return schema
+
+
+def read_transcript(name: str) -> Transcript | None:
+    """The transcript in the file `name`, or None if `name` is a conversation's id."""
+    if not (name.lower().endswith(".json") or (os.sep in name and os.path.exists(name))):
+        return None
+    try:
+        return Transcript.model_validate_json(Path(name).read_bytes())
+    except TranscriptError as error:
+        raise TranscriptError(f"{name}: {error}") from None
 
 
 def read_prompt(words: Iterable[str], attachments: Iterable[str], *, piped: bool) -> list[Piece]:

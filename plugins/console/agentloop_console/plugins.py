@@ -10,33 +10,32 @@ from agentloop.errors import ConfigurationError
 from agentloop_console.terminal import as_json, one_line, reserved_stdout, say
 
 
-def list_plugins(*, json: bool) -> None:
+def plugins(*, json: bool) -> None:
     """Load each plugin, and print what it says about itself."""
     with reserved_stdout():
         found = {kind: list(_examine(kind)) for kind in get_args(discovery.Kind)}
     if json:
         say(as_json(found))
         return
-    for kind, plugins in found.items():
+    for kind, listed in found.items():
         say(kind.replace("_", " ").capitalize(), bold=True)
-        for plugin in plugins:
+        for plugin in listed:
             _print(plugin)
-        if not plugins:
+        if not listed:
             say("  none installed")
 
 
 def _examine(kind: discovery.Kind) -> Iterator[dict[str, Any]]:
     env = Settings(os.environ).env
     for entry in discovery.installed(kind):
-        info, error = discovery.ProviderInfo(""), None
+        error = None
         try:
             plugin = discovery.load(kind, entry.name)
             summary = (inspect.getdoc(plugin) or "").partition("\n")[0]
-            described = getattr(plugin, "info", None)
-            is_ours = isinstance(described, discovery.ProviderInfo)
-            info = described if is_ours else discovery.ProviderInfo(summary)
+            if not isinstance(info := getattr(plugin, "info", None), discovery.ProviderInfo):
+                info = discovery.ProviderInfo(summary)
         except ConfigurationError as failure:
-            error = str(failure)
+            info, error = discovery.ProviderInfo(""), str(failure)
         yield {
             "name": entry.name,
             "distribution": discovery.distribution(entry),

@@ -1,0 +1,88 @@
+"""The `run` and `resume` commands: one turn, its answer on stdout, and its status as exit code."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from agentloop.errors import ConfigurationError
+from agentloop_console.failures import EXIT_CODES, exit_code, sentence
+from agentloop_console.inputs import Piece, read_prompt
+from agentloop_console.session import Decisions, Outcome, Session, open_session
+from agentloop_console.terminal import as_json, note, reserved_stdout, say
+
+Words = tuple[str, ...]
+
+
+def run(*, prompt: Words, attach: Words, json: bool, **options: Any) -> None:
+    """Start a conversation."""
+    if not (pieces := read_prompt(prompt, attach, piped=True)):
+        raise ConfigurationError('Give a prompt, as in agentloop run "Hello", or pipe one in.')
+    with reserved_stdout() as out, open_session(None, **options) as session:
+        _answer(session, pieces, {}, out, json)
+
+
+def resume(
+    *,
+    id: str,
+    prompt: Words,
+    attach: Words,
+    approve: Words,
+    deny: Words,
+    json: bool,
+    **options: Any,
+) -> None:
+    """Go on with a conversation."""
+    # Stray input, as in a shell loop, must not become a message that cancels the waiting calls.
+    pieces = read_prompt(prompt, attach, piped=bool(prompt))
+    if pieces and (approve or deny):
+        raise ConfigurationError("Decide on the waiting calls first, and then send the message.")
+    if both := set(approve) & set(deny):
+        raise ConfigurationError(f"Either approve or deny the call {min(both)!r}, and not both.")
+    decisions = dict.fromkeys(approve, True) | dict.fromkeys(deny, False)
+    with reserved_stdout() as out, open_session(id, keep_schema=not pieces, **options) as session:
+        if not (pieces or session.has_work()):
+            raise ConfigurationError("This conversation has nothing left to do: add a prompt.")
+        _answer(session, pieces, decisions, out, json)
+
+
+def _answer(
+    session: Session, prompt: Sequence[Piece], decisions: Decisions, out: TextIO, json: bool
+) -> None:
+    typed = session.setup.output_schema is not None
+    live = out.isatty() and not (json or typed)
+    outcome = session.turn(prompt, out if live else None, decisions)
+    result, status = outcome.result, outcome.summaries[-1].status
+    output = result.output if result and status == "completed" else None
+    if json:
+        say(as_json(_record(session, outcome, output)), file=out)
+    elif output is not None:
+        say(as_json(output), file=out)
+    elif result and result.text and not live:
+        say(result.text.removesuffix("\n"), file=sys.stderr if typed else out)
+    outcome.tell()
+    _tell_next_step(session, outcome)
+    sys.exit(
+        exit_code(outcome.error) if outcome.error and status == "error" else EXIT_CODES[status]
+    )
+
+
+def _record(session: Session, outcome: Outcome, output: object) -> dict[str, Any]:
+    return {
+        "id": session.id if session.saved else None,
+        "status": outcome.summaries[-1].status,
+        "text": outcome.result.text if outcome.result else None,
+        "output": output,
+        "error": sentence(outcome.error) if isinstance(outcome.error, Exception) else None,
+        "waiting": [call.model_dump(mode="json") for call in outcome.waiting],
+        "summary": outcome.summaries[-1].model_dump(mode="json"),
+    }
+
+
+def _tell_next_step(session: Session, outcome: Outcome) -> None:
+    if outcome.waiting and session.saved:
+        approvals = [f"--approve={call.id}" for call in outcome.waiting]
+        note(f"To allow it (or else use --deny): {session.command('resume', *approvals)}")
+    elif outcome.waiting:
+        note("Nothing was saved. To approve calls, run in a terminal or without --no-save.")
+    elif outcome.error and session.saved:
+        note(f"To go on: {session.command('resume')}")

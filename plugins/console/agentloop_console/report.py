@@ -1,0 +1,159 @@
+"""The `report` command: one HTML page that needs no script, and loads nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import click
+from agentloop_sqlite import ConversationInfo
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from agentloop.errors import ConfigurationError, StoreError
+from agentloop.summary import ConversationSummary
+from agentloop_console import figures
+from agentloop_console.archive import Archive
+from agentloop_console.passages import Passage, passages
+from agentloop_console.terminal import note, one_line, plain
+
+
+class Run(NamedTuple):
+    """A row of the page. A run that died, or is under way, has no summary."""
+
+    conversation: ConversationInfo
+    number: int
+    summary: ConversationSummary | None
+    content: Sequence[Passage]
+
+    @property
+    def status(self) -> str:
+        """How it ended."""
+        return self.summary.status if self.summary else self.conversation.status
+
+
+class Bar(NamedTuple):
+    """A line of a waterfall. `left` and `width` are percentages of the run's time."""
+
+    kind: str
+    label: str
+    seconds: float
+    left: float
+    width: float
+
+
+@dataclass
+class ToolFigures:
+    """One tool, over all runs. `slowest` is known only from runs that kept a timeline."""
+
+    calls: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+    slowest: float | None = None
+
+
+def report(
+    *, ids: tuple[str, ...], output: str, limit: int, content: bool, store: str | None
+) -> None:
+    """Write the page."""
+    if output != "-" and not output.lower().endswith((".html", ".htm")):
+        raise ConfigurationError(f"The report is a web page: end its name, {output}, in .html.")
+    with Archive(store) as archive:
+        found = list(dict.fromkeys(map(archive.find, ids)))
+        found = found or archive.store.conversations(limit=limit + 1)
+        more = not ids and len(found) > limit
+        found = found[:limit] if more else found
+        runs = [run for each in found for run in _runs_of(archive, each, content)]
+    if not runs:
+        raise ConfigurationError("There is nothing to report yet: start with agentloop run.")
+    page = _render(runs, conversations=len(found), more=more, content=content)
+    with click.open_file(output, "wb") as file:
+        file.write(page.encode())
+    note(f"Wrote {figures.counted(len(runs), 'run')} to {'stdout' if output == '-' else output}.")
+
+
+def _runs_of(archive: Archive, conversation: ConversationInfo, content: bool) -> Iterator[Run]:
+    """The runs of a conversation, newest first. That one carries the content."""
+    try:
+        summaries: list[ConversationSummary | None] = [*archive.store.summaries(conversation.id)]
+        text = list(passages(archive.store.load(conversation.id))) if content else []
+    except StoreError as error:
+        note(f"Left out {one_line(conversation.id)}: {error}", fg="yellow")
+        return
+    if conversation.status in ("running", "interrupted"):
+        summaries.append(None)
+    for number in range(len(summaries), 0, -1):
+        yield Run(conversation, number, summaries[number - 1], text)
+        text = []
+
+
+def _render(runs: list[Run], **facts: Any) -> str:
+    summaries = [run.summary for run in runs if run.summary]
+    models = defaultdict(list)
+    failures: Counter[tuple[str | None, str | None]] = Counter()
+    for summary in summaries:
+        models[f"{summary.provider}:{summary.model}"].append(summary)
+        for failure in summary.failed_attempts:
+            failures[failure.error_type, failure.phase] += failure.count
+    jinja = Environment(
+        loader=PackageLoader("agentloop_console", "page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = (figures.counted, figures.dollars, figures.duration, figures.short_id, figures.total)
+    jinja.filters |= {each.__name__: each for each in (*helpers, hit_rate, waterfall)}
+    page = jinja.get_template("report.html").render(
+        runs=runs,
+        summaries=summaries,
+        outcomes=Counter(run.status for run in runs).most_common(),
+        models=sorted(models.items(), key=lambda item: -len(item[1])),
+        tools=_tools(summaries),
+        failures=failures.most_common(),
+        now=datetime.now().astimezone(),
+        **facts,
+    )
+    return plain(page)
+
+
+def hit_rate(summaries: Sequence[ConversationSummary]) -> str:
+    """The share of input that was read from the cache, in the runs that reported on it."""
+    usage = figures.total([each for each in summaries if each.cache_hit_rate is not None]).usage
+    if usage.cache_read_tokens is None:
+        return "-"
+    return f"{usage.cache_read_tokens / max(1, usage.total_input_tokens):.0%}"
+
+
+def _tools(summaries: Sequence[ConversationSummary]) -> list[tuple[str, ToolFigures]]:
+    tools: defaultdict[str, ToolFigures] = defaultdict(ToolFigures)
+    for summary in summaries:
+        for name, calls in summary.tool_calls.items():
+            tools[name].calls += calls
+            tools[name].errors += summary.tool_errors.get(name, 0)
+            tools[name].seconds += summary.tool_duration_seconds.get(name, 0.0)
+        for span in summary.spans or ():
+            if span.kind == "tool" and span.name:
+                tools[span.name].slowest = max(span.seconds, tools[span.name].slowest or 0.0)
+    return sorted(tools.items(), key=lambda item: -item[1].seconds)
+
+
+def waterfall(summary: ConversationSummary) -> list[Bar]:
+    """A bar for each attempt at a model call, each wait before a retry, and each tool call."""
+    bars: list[Bar] = []
+    call = attempt = 0
+    whole = summary.elapsed_seconds or 1.0
+    for span in sorted(summary.spans or (), key=lambda span: span.start_seconds):
+        label = span.name or "wait to retry"
+        if span.kind == "attempt":
+            is_retry = bool(bars) and bars[-1].kind == "wait"
+            call, attempt = (call, attempt + 1) if is_retry else (call + 1, 1)
+            label = f"model call {call}, attempt {attempt}" if is_retry else f"model call {call}"
+        if not span.ok:
+            label += f": {span.name if span.kind == 'attempt' else 'failed'}"
+        # A run that is stopped during a wait ends before that wait would have.
+        left = min(max(100 * span.start_seconds / whole, 0), 100)
+        width = min(100 * span.seconds / whole, 100 - left)
+        kind = span.kind if span.ok else "failed"
+        bars.append(Bar(kind, label, span.seconds, round(left, 2), round(width, 2)))
+    return bars

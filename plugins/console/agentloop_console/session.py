@@ -1,0 +1,204 @@
+"""One conversation in this process: its turns, the approvals within them, and how each ended."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TextIO
+
+import click
+
+from agentloop import Agent, Deny, SpendLimit, Transcript, events
+from agentloop.errors import ApprovalRequired, ConfigurationError
+from agentloop.summary import ConversationResult, ConversationSummary
+from agentloop.summary import ConversationStatus as Status
+from agentloop.transcript import ToolCallPart
+from agentloop_console.archive import Archive
+from agentloop_console.display import Display, call_text
+from agentloop_console.failures import sentence
+from agentloop_console.figures import summary_line
+from agentloop_console.inputs import Piece, read_schema, read_transcript
+from agentloop_console.setups import Setup
+from agentloop_console.terminal import is_interactive, note, one_line
+
+Decisions = Mapping[str, bool | Deny]
+
+_ADVICE = {
+    Status.TRUNCATED: "The answer was cut off. Raise --max-tokens for a longer one.",
+    Status.TOKEN_LIMIT: "Ask for less at a time, or raise --max-tokens.",
+    Status.ITERATION_LIMIT: "Raise --max-iterations to allow more.",
+    Status.DEADLINE_EXCEEDED: "Raise --deadline to allow more time.",
+    Status.SPEND_LIMIT: "Raise --spend-tokens or --spend-usd to allow more.",
+}
+
+
+@dataclass
+class Outcome:
+    """A turn: one run, and one more after each round of approvals."""
+
+    summaries: list[ConversationSummary] = field(default_factory=list)
+    result: ConversationResult[Any] | None = None
+    error: BaseException | None = None
+
+    @property
+    def waiting(self) -> tuple[ToolCallPart, ...]:
+        """The calls that wait for approval."""
+        return self.error.calls if isinstance(self.error, ApprovalRequired) else ()
+
+    def tell(self) -> None:
+        """Say on stderr what went wrong, if anything did, and what the turn took."""
+        if isinstance(self.error, Exception) and not self.waiting:
+            note(f"Error: {sentence(self.error)}", fg="red")
+        for call in self.waiting:
+            note(f"Waiting for approval ({one_line(call.id)}): {call_text(call)}", fg="yellow")
+        if advice := _ADVICE.get(self.summaries[-1].status):
+            note(advice, fg="yellow")
+        note(one_line(summary_line(self.summaries)))
+
+
+@dataclass
+class Session:
+    """A conversation and its agent. It is `saved` once the store has it."""
+
+    agent: Agent
+    setup: Setup
+    archive: Archive | None
+    id: str
+    transcript: Transcript
+    saved: bool
+
+    def turn(self, prompt: Sequence[Piece], screen: TextIO | None, decisions: Decisions) -> Outcome:
+        """Answer `prompt`, or with none go on. A person who is present decides on waiting calls."""
+        if not prompt:
+            self._check_pending(decisions)
+        outcome, limit = Outcome(), self.agent.spend_limit
+        try:
+            self._run(prompt, screen, decisions, outcome)
+            while outcome.waiting and is_interactive():
+                self.agent.spend_limit = _left_of(self.agent.spend_limit, outcome.summaries[-1])
+                if not (self.agent.spend_limit and (decisions := _ask(outcome.waiting))):
+                    break
+                self._run((), screen, decisions, outcome)
+        finally:
+            self.agent.spend_limit = limit
+        return outcome
+
+    def command(self, name: str, *arguments: str) -> str:
+        """The command line that does `name` to this conversation."""
+        path = self.archive and self.archive.foreign_path
+        words = ["agentloop", name, self.id, *(["--store", path] if path else []), *arguments]
+        return one_line(shlex.join(words))
+
+    def has_work(self) -> bool:
+        """Whether the conversation can go on without a new message."""
+        last = self.transcript.messages[-1:]
+        return any(m.role == "user" or m.tool_calls or m.stop_reason == "paused" for m in last)
+
+    def _check_pending(self, decisions: Decisions) -> None:
+        """A call must not be lost to "unknown tool" only because its tools were not given."""
+        for call in self.transcript.pending_tool_calls():
+            if call.tool_name not in self.agent.plan.tools and decisions.get(call.id) is not False:
+                raise ConfigurationError(
+                    f"A call of {call.tool_name!r} is waiting, and there is no such tool here. "
+                    f"Give it with --tools or --mcp, or give --deny {shlex.quote(call.id)}."
+                )
+
+    def _run(
+        self, prompt: Sequence[Piece], screen: TextIO | None, decisions: Decisions, outcome: Outcome
+    ) -> None:
+        if prompt and not self.saved:
+            self.transcript.add_user_message(prompt)
+        stream = self.agent.stream(
+            (prompt or Transcript()) if self.saved else self.transcript,
+            conversation_id=self.id,
+            decisions=decisions,
+            output_type=self.setup.output_schema,  # type: ignore[arg-type]
+        )
+        display, kept = Display(screen), False
+        try:
+            with stream:
+                for event in stream:
+                    # By its second event the run holds the conversation, and has stored it.
+                    if not (kept or isinstance(event, events.ConversationStarted)):
+                        kept = self._keep()
+                    display.show(event)
+            outcome.result, outcome.error = stream.result, None
+        except (Exception, KeyboardInterrupt) as error:
+            if stream.summary is None or isinstance(error, BrokenPipeError):
+                raise
+            if isinstance(error, ApprovalRequired) and not kept:
+                self._keep()
+            outcome.error = error
+            display.end_line()
+        self.transcript = stream.transcript if stream.transcript.messages else self.transcript
+        outcome.summaries += filter(None, [stream.summary])
+
+    def _keep(self) -> bool:
+        if self.archive:
+            self.saved = True
+            self.archive.keep_setup(self.id, self.setup)
+        return True
+
+
+@contextmanager
+def open_session(
+    name: str | None,
+    *,
+    keep_schema: bool = False,
+    store: str | None,
+    no_save: bool,
+    fresh: bool = False,
+    schema: str | None = None,
+    **options: Any,
+) -> Iterator[Session]:
+    """Start a conversation, or take up the saved one or transcript file that `name` stands for."""
+    with ExitStack() as stack:
+        transcript = Transcript() if name is None else read_transcript(name)
+        conversation_id, earlier, saved = os.urandom(12).hex(), Setup(), False
+        archive = None if no_save else stack.enter_context(Archive(store))
+        if transcript is None:
+            if archive is None:
+                raise ConfigurationError(
+                    "A saved conversation must record what runs in it: leave out --no-save."
+                )
+            conversation_id, saved = archive.find(name or "").id, True
+            transcript = archive.store.load(conversation_id)
+            earlier = earlier if fresh else _saved_setup(archive, conversation_id)
+        if not keep_schema:
+            earlier = earlier.model_copy(update={"output_schema": None})
+        setup = earlier.updated({**options, "output_schema": schema and read_schema(schema)})
+        agent = setup.open_agent(stack, archive.store if archive else None)
+        yield Session(agent, setup, archive, conversation_id, transcript, saved)
+
+
+def _saved_setup(archive: Archive, conversation_id: str) -> Setup:
+    if (setup := archive.setup_of(conversation_id)) is None:
+        note("This conversation has no saved options: it gets only those given now.", fg="yellow")
+    return setup or Setup()
+
+
+def _left_of(limit: SpendLimit | None, summary: ConversationSummary) -> SpendLimit | None:
+    """What a run has left of a limit, or None if it has spent it all."""
+    limit, spent = limit or SpendLimit(), summary.spent
+    tokens = limit.tokens and limit.tokens - spent.tokens
+    usd = limit.usd and limit.usd - (spent.usd or 0)
+    if any(left is not None and left <= 0 for left in (tokens, usd)):
+        note("The spend limit is reached.", fg="yellow")
+        return None
+    return SpendLimit(tokens=tokens, usd=usd)
+
+
+def _ask(calls: Sequence[ToolCallPart]) -> Decisions:
+    """A decision on each call, or on none after Ctrl-C."""
+    decisions: dict[str, bool | Deny] = {}
+    try:
+        for call in calls:
+            note(f"The model asks to run {call_text(call)}", fg="yellow")
+            decisions[call.id] = click.confirm("Allow it?", err=True) or Deny(
+                click.prompt("Tell the model why, or press Enter", "", show_default=False, err=True)
+            )
+    except click.Abort:
+        note("")
+        return {}
+    return decisions
