@@ -56,7 +56,7 @@ class Journal:
             results = _results_to_catch_up(stored, given)
             for result in results:
                 stored.apply(result)
-            if given.messages[: len(stored.messages)] != stored.messages:
+            if not _begins_with(given, stored):
                 raise StoreError(
                     f"The stored conversation {self._context.conversation_id!r} has moved on from "
                     "this transcript, or differs from it. Pass an empty Transcript() to go on from "
@@ -89,6 +89,14 @@ class Journal:
                 self._closed, claim, self._claim = True, self._claim, None
                 if claim:
                     _guarded(claim.release, summarise(failure))
+
+
+def _begins_with(given: Transcript, stored: Transcript) -> bool:
+    """Compared as JSON where need be, since a tuple in a client's reply is stored as a list."""
+    return len(given.messages) >= len(stored.messages) and all(
+        ours == theirs or ours.model_dump_json() == theirs.model_dump_json()
+        for ours, theirs in zip(given.messages, stored.messages, strict=False)
+    )
 
 
 def _results_to_catch_up(stored: Transcript, given: Transcript) -> list[ToolResultPart]:

@@ -143,7 +143,11 @@ async def _close(run: Run, status: Status, error: BaseException | None) -> Conve
         failure = None if hidden else caught
         if failure:
             raise
-    finally:  # also if the wait was interrupted: the store still gets this summary
+    except BaseException:  # the interruption may have come before the write began
+        with suppress(StoreError):
+            await run.runtime.close(summarise, patient=False)
+        raise
+    finally:
         run.summary = summary = summarise(failure)
         await run.emit(ConversationEnded(summary))
     return summary

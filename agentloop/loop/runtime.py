@@ -55,7 +55,7 @@ class Runtime(Protocol):
     async def close(
         self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
     ) -> None:
-        """Save the rest and the summary, even if the wait is cut short or is not `patient`."""
+        """Save the rest and the summary once, even if the wait ends early or is not `patient`."""
 
     async def notify(self, *events: Event) -> None:
         """Tell the watching hooks. Their failures are not raised."""

@@ -138,11 +138,14 @@ def tool_call(call_id: object, name: object, arguments: object, seen: set[str]) 
         call_id = f"call_{os.urandom(12).hex()}"
     seen.add(call_id)
     parsed, unparsed = arguments, None
-    if isinstance(arguments, str):
-        try:
+    try:
+        if isinstance(arguments, str):
             parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
-        except ValueError:
-            parsed = arguments
+        # 1e999 is read as infinity, which a saved transcript would turn into null.
+        if b"Infinity" in (written := to_json(parsed)):
+            from_json(written, allow_inf_nan=False)
+    except ValueError:
+        parsed = str(arguments)
     if parsed is not None and not isinstance(parsed, dict):
         unparsed = arguments if isinstance(arguments, str) else to_json(arguments).decode()
     return ToolCallPart(
