@@ -11,11 +11,11 @@ from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest
 from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart
 from agentloop.wire import Decoded, Items, Json
+from agentloop.wire.truncation import check_prompt
 from agentloop_openai.chat_reply import read_completion, wire_call
 from agentloop_openai.chat_stream import ChatStream
 from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, result_text
 from agentloop_openai.quirks import MISTRAL_MODELS, Quirks
-from agentloop_openai.truncation import check_prompt
 
 if TYPE_CHECKING:
     from openai.types import chat as sdk
@@ -164,7 +164,7 @@ class ChatCodec(OpenAIStyleCodec):
         if not self.quirks.may_cut_prompt:
             return decoded
         ollama = reply.get("system_fingerprint") == "fp_ollama"
-        state = check_prompt(request, decoded.usage.input_tokens, ollama=ollama)
+        state = check_prompt(request, decoded.usage.input_tokens, drops_messages=ollama)
         return decoded._replace(state=state)
 
     def stream_decoder(self) -> ChatStream:

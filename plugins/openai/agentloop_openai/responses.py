@@ -9,6 +9,7 @@ from agentloop.errors import ConfigurationError
 from agentloop.provider import HostedTool, ModelRequest
 from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart, ToolResultPart
 from agentloop.wire import Decoded, Items, Json
+from agentloop.wire.truncation import check_prompt
 from agentloop_openai.codec import (
     OpenAIStyleCodec,
     approximate,
@@ -19,7 +20,6 @@ from agentloop_openai.codec import (
 )
 from agentloop_openai.responses_reply import read_response
 from agentloop_openai.responses_stream import ResponsesStream
-from agentloop_openai.truncation import check_prompt
 
 if TYPE_CHECKING:
     from openai.types import responses as sdk

@@ -8,38 +8,45 @@ from collections.abc import Sequence
 
 from agentloop.errors import ContextLengthExceeded
 from agentloop.provider import ModelRequest
+from agentloop.record import Json
 from agentloop.transcript import Message
-from agentloop.wire import Json
 
 SMALLEST_WINDOW = 256
-SMALLEST_OLLAMA_DEFAULT = 4096
+SMALLEST_USUAL_WINDOW = 4096
 
 _CJK = "\u3040-\u9fff"
 # Tokenizers split at least this finely: between words, numbers and ASCII punctuation.
 _PIECE = rf"[{_CJK}]{{1,4}}|\d{{1,3}}|[^\s\d!-/:-@\[-`{{-~{_CJK}]+"
 
 
-def check_prompt(request: ModelRequest, counted: int, *, ollama: bool = False) -> Json | None:
+def check_prompt(
+    request: ModelRequest, counted: int, *, drops_messages: bool = False
+) -> Json | None:
     """Raise `ContextLengthExceeded` if `counted` tokens cannot be all of the prompt.
+
+    Args:
+        request: What was sent.
+        counted: The input tokens that the reply reports.
+        drops_messages: The server is known to cut prompts, by whole messages too: look harder.
 
     Returns:
         The state to keep with the reply, by which the next prompt's growth is checked.
     """
-    if counted < SMALLEST_WINDOW and not (ollama and counted):
+    if counted < SMALLEST_WINDOW and not (drops_messages and counted):
         return None
     texts = [request.system or "", *_texts(request.messages)]
     size = _size(texts)
     # The first test spares an ordinary prompt the count of its pieces.
     cut = size > 5 * counted and _fewest_tokens(texts) > counted
-    if ollama and not cut:
-        fills_window = counted >= SMALLEST_OLLAMA_DEFAULT and counted.bit_count() == 1
+    if drops_messages and not cut:
+        fills_window = counted >= SMALLEST_USUAL_WINDOW and counted.bit_count() == 1
         cut = (fills_window and size > 4 * counted) or _expected(request, size) > counted
     if cut:
         raise ContextLengthExceeded(
             f"The server read only {counted} tokens of a longer prompt, and answered without the "
-            "rest. Give the model a larger context (for Ollama, set OLLAMA_CONTEXT_LENGTH)."
+            "rest. Give the model a larger context in the server's settings."
         )
-    return {"prompt_tokens": counted, "prompt_bytes": size} if ollama else None
+    return {"prompt_tokens": counted, "prompt_bytes": size} if drops_messages else None
 
 
 def _expected(request: ModelRequest, size: int) -> float:
