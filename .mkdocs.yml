@@ -1,0 +1,66 @@
+site_name: agentloop
+strict: true
+exclude_docs: __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            heading_level: 3
+            members_order: source
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+nav:
+  - Quickstart: index.md
+  - Guides:
+      - guides/tools.md
+      - guides/running.md
+      - guides/summaries.md
+      - guides/hooks.md
+      - guides/approval.md
+      - guides/storage.md
+      - guides/limits.md
+      - guides/prices.md
+      - guides/staying-up.md
+      - guides/hosted-tools.md
+      - guides/mcp.md
+      - guides/observability.md
+      - guides/testing.md
+      - guides/console.md
+      - guides/temporal.md
+      - examples.md
+  - Providers:
+      - providers.md
+      - guides/anthropic.md
+      - guides/openai.md
+      - guides/openrouter.md
+      - guides/vllm.md
+      - guides/compatible.md
+      - guides/local.md
+      - write-a-provider.md
+  - Reference:
+      - reference/api.md
+      - reference/hooks.md
+      - reference/variables.md
+      - reference/command.md
+  - About:
+      - guarantees.md
+      - speed.md
+      - architecture.md
+      - coming-from-based-models.md
+      - contributing.md
