@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
@@ -106,11 +106,11 @@ class Server(Record):
 def _with_inner_values(value: str) -> Iterator[str]:
     """A value, and the token in `Bearer T`, `--key=T`, `?key=T`, `//user:T@host` or `//host/T`."""
     yield value
-    for found in re.finditer(r"[\s=]([^\s&]+)|:([^:/@]+)@", value):
+    for found in re.finditer(r"""[\s=]["']?([^\s&"']+)|:([^:/@]+)@""", value):
         yield found[1] or found[2]
         yield unquote(found[1] or found[2])
-    if value.lower().startswith(("http://", "https://")):
-        yield from re.findall(r"/([\w.~-]{16,})", urlsplit(value).path)
+    if url := re.match(r"https?://[^/]*(.*)", value, re.IGNORECASE):
+        yield from re.findall(r"/([\w.~-]{16,})", url[1])
 
 
 def read_config(config: Config, env: Mapping[str, str]) -> dict[str, Server]:

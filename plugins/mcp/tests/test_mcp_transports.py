@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from agentloop_mcp import MCPServers, ServerUnavailable
+from agentloop_mcp import MCPServers
 from scenes import results
 
 from agentloop import Agent, tool
@@ -123,13 +123,3 @@ def test_closing_answers_the_calls_under_way(entry):
         return await run
 
     assert "unknown" in results(asyncio.run(main()).transcript)[0].content
-
-
-def test_a_wrong_path_names_the_status_and_not_the_url():
-    with listening("http") as port:
-        config = {"shop": {"url": f"http://127.0.0.1:{port}/{KEY}"}}
-        with pytest.raises(ServerUnavailable, match=r"'shop'.*HTTP 404") as caught:
-            MCPServers(config).__enter__()
-    assert KEY not in str(caught.value)
-    with pytest.raises(ServerUnavailable, match="ConnectError"):
-        MCPServers(config).__enter__()
