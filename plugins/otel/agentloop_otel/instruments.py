@@ -1,0 +1,49 @@
+"""The metrics, and what is counted in each."""
+
+from opentelemetry.metrics import Meter
+
+from agentloop.provider import Usage
+from agentloop.summary import ConversationSummary
+from agentloop_otel.attributes import Attributes, known, labels, of_failure
+
+
+class Instruments:
+    """The histograms have the buckets that the conventions advise."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.duration = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "The duration of runs, model calls and tool calls.",
+            explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],
+        )
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "The input and output tokens of model calls.",
+            explicit_bucket_boundaries_advisory=[4**power for power in range(14)],
+        )
+        counter = meter.create_counter
+        self.stalls = counter("agentloop.stalls", "{stall}", "Calls that a model kept repeating.")
+        self._cost = counter("agentloop.cost", "{USD}", "The reported or else estimated cost.")
+        self._runs = counter("agentloop.runs", "{run}", "Runs, by how they ended.")
+        self._retries = counter("agentloop.retries", "{attempt}", "Attempts after a call's first.")
+        self._failures = counter("agentloop.failed_attempts", "{attempt}", "Retried or not.")
+
+    def count_usage(self, usage: Usage, estimate: float | None, about: Attributes) -> None:
+        """Count one reply."""
+        if usage.total_tokens:  # none at all means unreported
+            self._tokens.record(usage.total_input_tokens, about | {"gen_ai.token.type": "input"})
+            self._tokens.record(usage.output_tokens, about | {"gen_ai.token.type": "output"})
+        if usage.cost_usd is not None:
+            self._cost.add(usage.cost_usd, about | {"agentloop.cost.source": "reported"})
+        elif estimate is not None:
+            self._cost.add(estimate, about | {"agentloop.cost.source": "estimated"})
+
+    def count_run(self, summary: ConversationSummary) -> None:
+        """Count a run's outcome and its attempts."""
+        about = known(labels(summary))
+        self._runs.add(1, about | {"agentloop.status": summary.status.value})
+        self._retries.add(summary.provider_retries, about)
+        for failure in summary.failed_attempts:
+            self._failures.add(failure.count, about | known(of_failure(failure)))
