@@ -67,7 +67,7 @@ def answer(request):
     sent = [m.get("tool_call_id") or [call["id"] for call in m["tool_calls"]] for m in history]
     assert sent == [item for ids in turns[:done] for item in (ids, *ids)]
     if done == len(turns):
-        results = [message["content"] for message in history if message["role"] == "tool"]
+        results = [m["content"].removeprefix("Error: ") for m in history if m["role"] == "tool"]
         return chat_reply("Results: ", json.dumps(results))(request)
     calls = [ToolCallPart(id=each, tool_name=each.rpartition("-")[2]) for each in turns[done]]
     return chat_reply("Working.", *calls)(request)

@@ -69,13 +69,13 @@ class Database:
     """One connection, which threads take turns on."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self._log = path, f"{path}-wal"
         self.mutex = Lock()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
         with _OPENING, self._explained():
             _create_private(Path(path))
-            self._identity = os.stat(path)
+            self._files = {path: os.stat(path)}
             _guard_forks()
             _DATABASES.add(self)
         with self.connection():
@@ -88,8 +88,9 @@ class Database:
             if self._closed:
                 raise StoreError(f"The store {self.path} is closed.")
             # SQLite would go on committing to a file that nobody can open again.
-            if not os.path.samestat(os.stat(self.path), self._identity):
-                raise StoreError(f"The store {self.path} was replaced while it was open.")
+            for path, identity in self._files.items():
+                if not _is_still_there(path, identity):
+                    raise StoreError(f"{path} was removed or replaced. Open the store again.")
             self._connection = self._connection or self._connect()
             yield self._connection
 
@@ -109,6 +110,7 @@ class Database:
     def disconnect(self) -> None:
         """Close the connection until it is next needed. The caller holds `mutex`."""
         connection, self._connection = self._connection, None
+        self._files.pop(self._log, None)
         if connection:
             connection.close()
 
@@ -120,12 +122,14 @@ class Database:
             for setting in SETTINGS:
                 connection.execute(f"PRAGMA {setting}")
             if self._is_blank(connection):
+                os.chmod(self.path, 0o600)  # someone else may have made the empty file
                 with connection:
                     connection.execute("BEGIN IMMEDIATE")
                     if self._is_blank(connection):  # another process may have been quicker
                         for statement in SCHEMA.split(";"):
                             connection.execute(statement)
             _use_write_ahead_log(connection)
+            self._files[self._log] = os.stat(self._log)
         except BaseException:
             connection.close()
             raise
@@ -162,13 +166,18 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
+def _is_still_there(path: str, identity: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), identity)
+    except FileNotFoundError:
+        return False
+
+
 def _create_private(path: Path) -> None:
     """SQLite gives its side files the mode of this one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
         path.touch(mode=0o600, exist_ok=False)
-    if path.is_file() and not path.stat().st_size:  # as `touch` leaves it
-        path.chmod(0o600)
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
@@ -177,6 +186,7 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            connection.execute("PRAGMA user_version").fetchall()  # a read opens the log
             return
         except sqlite3.OperationalError as error:
             if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
