@@ -112,6 +112,12 @@ def unpaired(blocks: list[Json]) -> set[str]:
     return calls ^ {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
 
 
+def _running(blocks: list[Json]) -> set[str | None]:
+    """The calls that may outlast a turn: its own, and code that is itself calling tools."""
+    callers = [block.get("caller") or {} for block in blocks]
+    return {block.get("id") for block in blocks} | {caller.get("tool_id") for caller in callers}
+
+
 def without_broken_pairs(
     request: ModelRequest, replayed: Callable[[Message], list[Json] | None]
 ) -> ModelRequest:
@@ -135,12 +141,10 @@ def without_broken_pairs(
         elif waiting or (message.origin and message.origin.state.get("unpaired")):
             blocks = replayed(message)
             span.append(place)
-            before = waiting.copy()
             waiting ^= unpaired(blocks or [])
-            called = {block.get("id") for block in blocks or ()}
             paused = message.stop_reason is StopReason.PAUSED and place == len(messages) - 1
-            stranded = waiting and not (message.tool_calls or paused)
-            if blocks is None or stranded or waiting - before - called:
+            running = _running(blocks or []) if message.tool_calls or paused else set()
+            if blocks is None or waiting - running:
                 give_up()
             elif not waiting:
                 span.clear()

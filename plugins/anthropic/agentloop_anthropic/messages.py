@@ -12,6 +12,7 @@ from agentloop.errors import ConfigurationError, ProviderError
 from agentloop.provider import ModelRequest
 from agentloop.transcript import Message, Origin
 from agentloop.wire import Codec, Decoded, Items, Json, schema_in_prompt
+from agentloop.wire.truncation import check_prompt
 from agentloop_anthropic import blocks, hosted, replies
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.models import traits_of
@@ -53,7 +54,7 @@ class MessagesCodec(Codec):
         """Settle how a typed result is asked for, and keep edited history acceptable."""
         if request.output_schema and not self._native_schema(request):
             request = schema_in_prompt(request)
-        if any("unpaired" in origin.state for origin in self._own_origins(request)):
+        if any(m.origin and "unpaired" in m.origin.state for m in request.messages):
             request = hosted.without_broken_pairs(request, self._replayed)
         if "block_binding" in (self._thinking(request) or ()):
             headers = {name.lower(): value for name, value in request.extra_headers.items()}
@@ -207,7 +208,10 @@ class MessagesCodec(Codec):
         """Read a reply."""
         if reply.get("error"):
             raise self.error(reply)
-        return replies.decode(reply, request)
+        decoded = replies.decode(reply, request)
+        if not self._traits.is_claude:  # Ollama cuts a long prompt without saying so
+            check_prompt(request, decoded.usage.total_input_tokens)
+        return decoded
 
     def stream_decoder(self) -> MessagesStream:
         """A decoder for one stream."""

@@ -14,8 +14,13 @@ API_VERSION = "2026-10-21"
 PATH = "/v1/messages"
 KEY = "ANTHROPIC_API_KEY"
 
-# By the names of the SDK's classes, for the clouds that lack some hosted tools.
-_CLOUD_KINDS = {"Bedrock": frozenset[str](), "Vertex": frozenset({"web_search"})}
+# The SDK's class for each cloud, and the hosted tools that are to be had there.
+_CLOUDS = {
+    "AnthropicBedrock": frozenset[str](),
+    "AnthropicBedrockMantle": frozenset[str](),
+    "AnthropicFoundry": KINDS,
+    "AnthropicVertex": frozenset({"web_search"}),
+}
 
 
 @provider(
@@ -55,25 +60,26 @@ def anthropic(settings: Settings) -> WireClient:
 def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
     from agentloop.wire.http.sdk import SdkTransport
 
-    classes = " ".join(kind.__name__ for kind in type(client).__mro__)
-    if "Anthropic" not in classes:
+    lineage = [kind.__name__ for kind in type(client).__mro__]
+    classes = [name.removeprefix("Async") for name in lineage]
+    cloud = next((name for name in classes if name in _CLOUDS), None)
+    if not (cloud or "Anthropic" in classes):
         raise ConfigurationError(
-            f"The provider anthropic cannot send through a {type(client).__name__}: "
+            f"The provider anthropic cannot send through a {lineage[0]}: "
             "pass a client of the anthropic package, or choose another provider."
         )
-    if "AnthropicBedrock " in classes:
+    if cloud == "AnthropicBedrock":
         # Bedrock frames its streams in binary. The SDK makes them ordinary ones for a middleware.
-        client = client.with_middleware(_forward_async if "Async" in classes else _forward)
+        client = client.with_middleware(_forward if cloud in lineage else _forward_async)
     transport = SdkTransport(client, PATH)
     endpoint = Endpoint(
         "anthropic",
         transport.url,
-        hosted_tools=next((kinds for c, kinds in _CLOUD_KINDS.items() if c in classes), KINDS),
+        hosted_tools=_CLOUDS[cloud] if cloud else KINDS,
         request_id_headers=("request-id", "x-request-id", "x-amzn-requestid"),
     )
-    cloud = any(name in classes for name in ("Foundry", *_CLOUD_KINDS))
     headers = {name.lower(): v for name, v in client.default_headers.items() if isinstance(v, str)}
-    codec = MessagesCodec(model, cloud=cloud, betas=headers.get("anthropic-beta", ""))
+    codec = MessagesCodec(model, cloud=bool(cloud), betas=headers.get("anthropic-beta", ""))
     return WireClient(codec, endpoint, settings, transport)
 
 

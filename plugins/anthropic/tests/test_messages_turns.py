@@ -13,7 +13,7 @@ from agentloop_anthropic.testing import (
 from scenes import add, results
 
 from agentloop import HostedTool, Transcript
-from agentloop.errors import ResponseInvalid
+from agentloop.errors import ContextLengthExceeded, ResponseInvalid
 from agentloop.events import DeltasDiscarded
 from agentloop.testing import Reply
 from agentloop.transcript import Citation, HostedToolPart, Source, ThinkingPart, ToolCallPart
@@ -170,3 +170,22 @@ def test_an_empty_turn_is_counted_but_not_retried_or_replayed(server, claude, mo
     mode.run(agent, result.transcript)
     roles = [message["role"] for message in server.requests[-1].json["messages"]]
     assert roles == ["user", "assistant", "user", "user"]
+
+
+def test_a_prompt_that_another_server_cut_silently_is_an_error(server, claude):
+    server.add(
+        messages_reply("Hi", usage={"input_tokens": 300, "cache_read_input_tokens": 9000}),
+        messages_reply("Hi", usage={"input_tokens": 2048}),
+    )
+    agent, prompt = claude(model="smollm2"), "one more word " * 3000
+    assert agent.run(prompt) == "Hi"
+    with pytest.raises(ContextLengthExceeded, match="2048"):
+        agent.run(prompt)
+
+
+def test_code_that_calls_our_tools_stays_open_over_several_turns(server, claude):
+    caller = {"caller": {"type": "code_execution_20260120", "tool_id": CODE[0]["id"]}}
+    first, second = USE | caller, USE | caller | {"id": "t2"}
+    server.add(messages_reply(CODE[0], first), messages_reply(second), messages_reply(CODE[1], "6"))
+    claude([HostedTool(kind="code_execution"), add]).run("Go")
+    assert (replayed(server), replayed(server, 3)) == ([CODE[0], first], [second])

@@ -10,6 +10,7 @@ import struct
 import traceback
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anthropic
 import httpx2
@@ -240,3 +241,9 @@ def test_a_deployment_is_claude_and_its_reply_tells_which(server, agent_on):
 def test_a_hosted_tool_that_the_cloud_lacks_is_refused(agent_on):
     with pytest.raises(errors.ConfigurationError, match="cannot run the hosted tool web_search"):
         agent_on("bedrock", [HostedTool(kind="web_search")])
+
+
+def test_another_vendors_client_is_refused(server):
+    other = SimpleNamespace(post=print, base_url=server.url, max_retries=0)
+    with pytest.raises(errors.ConfigurationError, match="client of the anthropic package"):
+        Agent.from_env({}, model="anthropic", http_client=other)
