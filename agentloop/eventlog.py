@@ -69,6 +69,11 @@ class Disclosure:
         return {"type": part.type}
 
 
+def last_attempt(error: Exception) -> AttemptRecord:
+    """The attempt at which a model call gave up with `error`."""
+    return AttemptRecord.failure(len(getattr(error, "attempt_log", ())) or 1, error)
+
+
 class _EventLog(ABC):
     """Makes a record of each event, named after its hook."""
 
@@ -122,8 +127,7 @@ class _EventLog(ABC):
 
     @hookimpl
     def on_model_error(self, error: Exception, context: Context) -> None:
-        last = AttemptRecord.failure(len(getattr(error, "attempt_log", ())) or 1, error)
-        facts = last.model_dump(exclude={"ok", "wait_seconds"})
+        facts = last_attempt(error).model_dump(exclude={"ok", "wait_seconds"})
         self._log("model_error", context, facts, message=error)
 
     @hookimpl

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from opentelemetry import metrics, trace
 
 from agentloop import hookimpl
-from agentloop.eventlog import Disclosure, Redact
+from agentloop.eventlog import Disclosure, Redact, last_attempt
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.summary import UNKNOWN_TOOL, ConversationSummary
 from agentloop.summary import ConversationContext as Context
@@ -147,7 +147,7 @@ class OpenTelemetry:
         """End the call's span as failed."""
         run = self._runs[id(context)]
         if chat := run.chat:
-            last = AttemptRecord.failure(len(getattr(error, "attempt_log", ())) or 1, error)
+            last = last_attempt(error)
             chat.set(attributes.of_attempt(last) | {"error.message": self._show(error)})
             run.chat = None
             self._end(chat, last.error_type)

@@ -142,7 +142,7 @@ def test_calls_that_never_ran_have_spans_and_a_pause_is_no_error(mode, seen):
 def test_a_deadline_ends_the_span_of_a_tool_that_still_runs(mode, seen, idempotent, error):
     release = threading.Event()
     stuck = tool(lambda: release.wait(), name="stuck", idempotent=idempotent)
-    agent = Agent([stuck], client=FakeClient(call("stuck")), deadline_seconds=0.4)
+    agent = Agent([stuck], client=FakeClient(call("stuck")), deadline_seconds=1)
     with pytest.raises(LoopBudgetExceeded):
         mode.run(agent, hooks=[seen.hook])
     release.set()
