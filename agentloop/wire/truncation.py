@@ -64,7 +64,7 @@ def _expected(request: ModelRequest, size: int) -> float:
         elif part.type == "image" or (part.type == "tool_result" and part.media):
             return 0
     counted: int = origin.state["prompt_tokens"]
-    return counted + _fewest_tokens(added) - _size(passing) / 3 - 128
+    return counted + _fewest_tokens(added) - _size(passing) / 3 - 32
 
 
 def _texts(messages: Sequence[Message]) -> list[str]:

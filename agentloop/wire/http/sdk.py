@@ -13,6 +13,7 @@ import httpx
 from pydantic_core import from_json
 
 from agentloop.errors import ProviderError
+from agentloop.secret import chain_of
 from agentloop.wire.http.borrowed import BorrowedTransport
 
 _CREDENTIAL = re.compile(r"(authorization|key|secret|token)$", re.IGNORECASE)
@@ -82,6 +83,9 @@ class SdkTransport(BorrowedTransport):
             ) from None
         if (response := getattr(error, "response", None)) is None:
             raise error
+        for cause in chain_of(error):  # an SDK may strip the credentials from its own error
+            if sent := getattr(getattr(cause, "response", None), "request", None):
+                self._note_secrets(sent.headers)
         if 300 <= response.status_code < 400:
             raise ProviderError(
                 "The server redirected. Give the SDK's client the final address as its base_url.",
