@@ -14,8 +14,6 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 class _Amount(click.FloatRange):
-    name = "number"
-
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not (number := super().convert(value, param, ctx)) < float("inf"):
             self.fail(f"{value} is not a finite number.", param, ctx)
@@ -58,19 +56,25 @@ def _plugins(name: str, kind: str, help: str) -> Decorator:
     return click.option(name, metavar="NAME", multiple=True, shell_complete=complete, help=help)
 
 
+def _count(*names: str, **settings: Any) -> Decorator:
+    return click.option(*names, type=click.IntRange(min=1), metavar="N", **settings)
+
+
+def _amount(*names: str, **settings: Any) -> Decorator:
+    return click.option(*names, type=_Amount(min=0, min_open=True), **settings)
+
+
 def _together(*decorators: Decorator) -> Decorator:
     return lambda command: reduce(lambda done, each: each(done), reversed(decorators), command)
 
 
 FILE = click.Path(exists=True, dir_okay=False)
-COUNT = click.IntRange(min=1)
-AMOUNT = _Amount(min=0, min_open=True)
 
 prompt = click.argument("prompt", nargs=-1)
 conversation = click.argument("id", shell_complete=_ids)
 json = click.option("--json", is_flag=True, help="Print JSON.")
 schema = click.option("--schema", type=FILE, help="Answer in JSON that fits this JSON Schema.")
-fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with it.")
+fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with ID.")
 stored = click.option("--store", type=FILE, help="Use this SQLite store, and not your own.")
 agent = _together(
     click.option(
@@ -93,11 +97,11 @@ agent = _together(
     _plugins("--hook", "hooks", "Switch on an installed hook. Repeatable."),
     _files("--attach", "-a", help="Send an image, a PDF or a text file. Repeatable."),
     _files("--env-file", help="Set the variables in this file, over the shell's. Repeatable."),
-    click.option("--max-tokens", type=COUNT, help="The allowance for one reply: 16000."),
-    click.option("--max-iterations", type=COUNT, help="The most model calls in a run: 50."),
-    click.option("--deadline", "deadline_seconds", type=AMOUNT, help="Seconds for a run: 600."),
-    click.option("--spend-tokens", type=COUNT, help="Stop once a turn has used these tokens."),
-    click.option("--spend-usd", type=AMOUNT, help="Stop once a turn has cost these dollars."),
+    _count("--max-tokens", help="The allowance for one reply."),
+    _count("--max-iterations", help="The most model calls in a run."),
+    _amount("--deadline", "deadline_seconds", metavar="SECONDS", help="The longest run."),
+    _count("--spend-tokens", help="Stop once this many tokens are used."),
+    _amount("--spend-usd", metavar="DOLLARS", help="Stop once this much is spent."),
     click.option("--store", type=click.Path(dir_okay=False), help="Save in this SQLite store."),
 )
 no_save = click.option("--no-save", is_flag=True, help="Keep nothing on disk.")
@@ -110,7 +114,7 @@ def _perform(module: str, function: str, options: dict[str, Any]) -> None:
         getattr(import_module(f"agentloop_console.{module}"), function)(**options)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="agentloop-console")
 def main() -> None:
     """Run tool-using conversations with any model provider."""
@@ -152,7 +156,7 @@ def resume(**options: Any) -> None:
 
 
 @main.command()
-@click.option("--limit", "-n", type=COUNT, default=20, help="How many to list: 20.")
+@_count("--limit", "-n", default=20, help="How many to list.")
 @click.option("--status", help="Only those with this status, such as awaiting_approval.")
 @click.option("--correlation-id", help="Only those with this correlation id.")
 @_together(stored, json)
@@ -182,9 +186,9 @@ def delete(**options: Any) -> None:
     "-o",
     type=click.Path(dir_okay=False, allow_dash=True),
     default="agentloop-report.html",
-    help="The page to write, or - for stdout: agentloop-report.html.",
+    help="The page to write, or - for stdout.",
 )
-@click.option("--limit", "-n", type=COUNT, default=1000, help="How many conversations: 1000.")
+@_count("--limit", "-n", default=1000, help="How many conversations.")
 @click.option("--content", is_flag=True, help="Include prompts, replies, arguments and results.")
 @stored
 def report(**options: Any) -> None:

@@ -24,6 +24,7 @@ class Display:
     def __init__(self, screen: TextIO | None) -> None:
         self._screen = screen
         self._last = ""
+        self._running: dict[str, str] = {}
 
     def show(self, event: events.Event) -> None:
         """Show one event."""
@@ -32,7 +33,7 @@ class Display:
             return
         if isinstance(event, events.ThinkingDelta):
             return
-        shown = self.end_line()
+        shown = self._end_line()
         match event:
             case events.DeltasDiscarded() if shown:
                 note("The reply above was cut short, and is discarded.", fg="yellow")
@@ -42,13 +43,22 @@ class Display:
             case events.ResponseReceived(response, discarded=False):
                 self._describe(response)
             case events.ToolStarted(call):
+                self._running[call.id] = call.tool_name
                 note(f"> {one_line(call_text(call), WIDTH)}", fg="cyan")
             case events.ToolFinished(call, result, seconds):
+                self._running.pop(call.id, None)
                 outcome = "failed" if result.is_error else duration(seconds)
                 line = one_line(f"< {call.tool_name} ({outcome}): {result.content}", WIDTH)
                 note(line, **{"fg": "yellow"} if result.is_error else {})
 
-    def end_line(self) -> bool:
+    def stop(self, error: BaseException) -> None:
+        """Tidy up after a run that ended early."""
+        if not self._end_line() and isinstance(error, KeyboardInterrupt):
+            note("")  # the terminal has echoed ^C
+        for name in self._running.values():
+            note(f"< {name} was interrupted. It may be running, or have taken effect.", fg="yellow")
+
+    def _end_line(self) -> bool:
         """End the text under way, and say whether there was any."""
         last, self._last = self._last, ""
         if last and last != "\n":

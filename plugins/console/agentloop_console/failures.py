@@ -54,6 +54,14 @@ def exit_code(error: BaseException) -> int:
     return BAD_INPUT if bad_input else EXIT_CODES[Status.ERROR]
 
 
+class _Terminated(BaseException):
+    """SIGTERM. Unwinding saves the conversation, and stops the servers that we started."""
+
+
+def _terminate(*signal_and_frame: object) -> None:
+    raise _Terminated
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
@@ -69,13 +77,14 @@ def reported() -> Iterator[None]:
         stack.callback(logging.root.removeHandler, handler)
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", fg="yellow")
-        # Unwinding saves the conversation, and stops the servers that we started.
-        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+        previous = signal.signal(signal.SIGTERM, _terminate)
         stack.callback(signal.signal, signal.SIGTERM, previous)
         try:
             yield
         except (KeyboardInterrupt, click.Abort):
             sys.exit(EXIT_CODES[Status.CANCELLED])
+        except _Terminated:
+            sys.exit(TERMINATED)
         except BrokenPipeError:
             # Python flushes stdout as it exits, and would complain of the pipe again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,6 +1,5 @@
 """Reads what users bring: tools files, env files, schemas, attachments and piped text."""
 
-import ast
 import inspect
 import io
 import json
@@ -12,12 +11,15 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from symtable import Symbol, symtable
+from threading import Timer
 from types import ModuleType
 from typing import Any, BinaryIO
 
 from agentloop.errors import ConfigurationError, TranscriptError
 from agentloop.tools import Tool
 from agentloop.transcript import DocumentPart, ImagePart, Transcript
+from agentloop_console.terminal import note
 
 Piece = str | ImagePart | DocumentPart
 
@@ -27,15 +29,15 @@ _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 def read_tools(path: str) -> list[Callable[..., Any]]:
     """The public functions and `tool` objects that a file defines, without those it imports."""
-    module = _import(Path(path))
-    nodes = list(ast.walk(ast.parse(Path(path).read_bytes())))
-    defined = {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
-    assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    source = Path(path).read_bytes()
+    module = _import(source, path)
+    symbols = symtable(source, path, "exec").get_symbols()  # type: ignore[arg-type]
+    values = [(each, vars(module).get(each.get_name())) for each in symbols if each.is_assigned()]
     found = [
         value
-        for name, value in vars(module).items()
-        if not name.startswith("_")
-        and (name in defined | assigned if isinstance(value, Tool) else _is_own(module, value))
+        for symbol, value in values
+        if callable(value) and not symbol.get_name().startswith("_")
+        if isinstance(value, Tool) or _is_own_function(value, symbol, module)
     ]
     if not found:
         raise ConfigurationError(f"{path} has no tools: define a public function in it.")
@@ -44,25 +46,28 @@ def read_tools(path: str) -> list[Callable[..., Any]]:
     return [each for each in dict.fromkeys(found) if each not in wrapped]
 
 
-def _is_own(module: ModuleType, value: object) -> bool:
-    function = inspect.unwrap(value) if callable(value) else None
-    return inspect.isfunction(function) and function.__module__ == module.__name__
+def _is_own_function(value: Callable[..., Any], symbol: Symbol, module: ModuleType) -> bool:
+    """Made by a `def`, whatever its decorators; or made by this file's code and then named."""
+    function = inspect.unwrap(value)
+    return inspect.isfunction(function) and (
+        symbol.is_namespace() or function.__module__ == module.__name__
+    )
 
 
-def _import(path: Path) -> ModuleType:
+def _import(source: bytes, path: str) -> ModuleType:
     """Run a file as a module that can import its neighbours, and that hides no other module."""
     name = f"agentloop_tools_file_{len(sys.modules)}"
     module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    sys.path.append(str(path.parent))
+    module.__file__ = path
+    sys.path.append(os.path.dirname(os.path.realpath(path)))
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # noqa: S102
+        exec(compile(source, path, "exec"), vars(module))  # noqa: S102
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        place = "".join([f" at line {f.lineno}" for f in frames if f.filename == str(path)][-1:])
-        hint = "Mend it, or save it as UTF-8" if isinstance(error, SyntaxError) else "Mend it"
+        place = "".join([f" at line {f.lineno}" for f in frames if f.filename == path][-1:])
+        hint = " It must be Python, saved as UTF-8." if isinstance(error, SyntaxError) else ""
         raise ConfigurationError(
-            f"{path} failed to load{place}: {type(error).__name__}: {error}. {hint}."
+            f"{path} failed to load{place}: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
         ) from error
     return module
 
@@ -110,9 +115,19 @@ def read_prompt(words: Iterable[str], attachments: Iterable[str], *, piped: bool
     pieces = [_attachment(Path(path)) for path in attachments]
     texts = [" ".join(words)]
     if piped and sys.stdin and not sys.stdin.isatty():
-        texts.insert(0, _decode(_bounded(sys.stdin.buffer, "The piped input"), "The piped input"))
+        texts.insert(0, _piped_text())
     text = "\n\n".join(text.strip("\r\n") for text in texts if text.strip())
     return [*pieces, text] if text else pieces
+
+
+def _piped_text() -> str:
+    """A parent may have left us a pipe that it never closes, so a long wait is explained."""
+    hint = Timer(3, note, ["Waiting for piped input to end. To send none, add </dev/null."])
+    hint.start()
+    try:
+        return _decode(_bounded(sys.stdin.buffer, "The piped input"), "The piped input")
+    finally:
+        hint.cancel()
 
 
 def _attachment(path: Path) -> Piece:

@@ -50,6 +50,8 @@ class Outcome:
         """Say on stderr what went wrong, if anything did, and what the turn took."""
         if isinstance(self.error, Exception) and not self.waiting:
             note(f"Error: {sentence(self.error)}", fg="red")
+        elif isinstance(self.error, SystemExit):
+            note("Error: A tool or hook called sys.exit. Make it raise an exception.", fg="red")
         for call in self.waiting:
             note(f"Waiting for approval ({one_line(call.id)}): {call_text(call)}", fg="yellow")
         if advice := _ADVICE.get(self.summaries[-1].status):
@@ -124,13 +126,13 @@ class Session:
                         kept = self._keep()
                     display.show(event)
             outcome.result, outcome.error = stream.result, None
-        except (Exception, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
             if stream.summary is None or isinstance(error, BrokenPipeError):
                 raise
             if isinstance(error, ApprovalRequired) and not kept:
                 self._keep()
             outcome.error = error
-            display.end_line()
+            display.stop(error)
         self.transcript = stream.transcript if stream.transcript.messages else self.transcript
         outcome.summaries += filter(None, [stream.summary])
 

@@ -1,5 +1,6 @@
 """Help, completion, and the reference page."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from agentloop_console import failures
 from agentloop_console.cli import main
 from agentloop_openai.testing import chat_reply
 
+from agentloop import Agent
 from agentloop.summary import ConversationStatus
 
 REFERENCE = Path(__file__).parents[3] / "docs" / "reference" / "command.md"
@@ -43,6 +45,11 @@ def test_the_reference_has_each_commands_usage_and_options():
         options = {o for each in command.params for o in each.opts if o.startswith("-")}
         assert set(re.findall(r"`(-[\w-]+)", cells)) == options, name
         assert f"agentloop {name}" in text
+        defaults = {p.name: p.default for p in inspect.signature(Agent).parameters.values()}
+        for option in command.params:
+            default = defaults.get(option.name, option.default)
+            if type(default) in (int, float):
+                assert re.search(rf"`{option.opts[0]} .* Default: {default:g}\.", text), option
 
 
 def test_the_reference_has_every_exit_code():

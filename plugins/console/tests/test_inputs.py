@@ -44,7 +44,7 @@ class Item:
 
 def plain(item: Item): "Café"
 async def waits(): ...
-def _private(): ...
+def _private(): theirs = 1
 @cache
 def cached(): ...
 @tool(name="renamed")
@@ -53,6 +53,7 @@ def risky(): ...
 careful = tool(risky, name="careful", needs_approval=True)
 borrowed = tool(lent)
 alias = plain
+also = join
 """
     tools = by_name(inputs.read_tools(written("json.py", save(source))))
     assert set(tools) == {"plain", "waits", "cached", "renamed", "careful", "lent"}

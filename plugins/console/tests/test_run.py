@@ -92,6 +92,15 @@ def test_the_exit_code_and_a_sentence_say_how_it_ended(
     assert reply or not server.requests
 
 
+def test_a_tool_that_exits_is_no_success(agentloop, server):
+    Path("quits.py").write_text("def leave():\n    raise SystemExit(0)")
+    server.add(chat_reply(call("leave")))
+    done = agentloop("run", "-t", "quits.py", "Go")
+    assert done.code == 130
+    assert "leave was interrupted" in done.err
+    assert "called sys.exit" in done.err
+
+
 def test_json_describes_a_failure_too(agentloop, server):
     server.add(Reply({"error": {"message": "No such key"}}, 401))
     record = agentloop("run", "--json", "Go").json
