@@ -126,7 +126,7 @@ class WireClient(Client):
     def _sanitised(self, error: ProviderError, request: ModelRequest) -> ProviderError:
         secrets = [v.split()[-1] for v in self.endpoint.headers.values() if isinstance(v, Secret)]
         secrets += [v.split()[-1] for v in request.extra_headers.values() if v.strip()]
-        secrets += getattr(self._transport, "secrets", ())
+        secrets += self._session.secrets if "_session" in vars(self) else ()
         message = " ".join(scrub(str(error), secrets)[:LONGEST_MESSAGE].split())
         status = f" (HTTP {error.status_code})" if error.phase == "status" else ""
         if isinstance(error, AuthError) and self.endpoint.key_variable:

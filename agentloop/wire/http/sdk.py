@@ -5,7 +5,6 @@ the reply, so the codec, the error classes and the attempt log are the same as w
 """
 
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +12,9 @@ import httpx
 from pydantic_core import from_json
 
 from agentloop.errors import ProviderError
-from agentloop.secret import chain_of
+from agentloop.secret import chain_of, credentials_in
 from agentloop.wire.http.borrowed import BorrowedTransport
 
-_CREDENTIAL = re.compile(r"(authorization|key|secret|token)$", re.IGNORECASE)
 # Tokens and signatures change as time passes, and an error echoes only a recent one.
 _MOST_SECRETS = 256
 # The SDKs share a generator. This is how their `with_streaming_response` asks for an unread body.
@@ -96,9 +94,5 @@ class SdkTransport(BorrowedTransport):
         return response
 
     def _note_secrets(self, named: Mapping[str, object]) -> None:
-        found = [
-            value.split()[-1]
-            for name, value in list(named.items())
-            if isinstance(value, str) and value.strip() and _CREDENTIAL.search(name)
-        ]
+        found = credentials_in(dict(named))
         self.secrets = tuple(dict.fromkeys((*found, *self.secrets)))[:_MOST_SECRETS]
