@@ -12,6 +12,8 @@ from agentloop.wire import Json
 from agentloop_openai.chat_reply import reasoning_text, split_content
 
 _JOINED = {"reasoning.text": "text", "reasoning.summary": "summary"}
+# A later chunk may turn a normal end into a bad one, but never the other way round.
+_REVOCABLE = (None, "", "stop", "tool_calls")
 
 
 class ChatStream:
@@ -31,7 +33,10 @@ class ChatStream:
         """Take one chunk."""
         if event.get("error"):
             raise self._error(event)
-        if usage := event.get("usage") or ("x_groq" in event and event["x_groq"].get("usage")):
+        groq = event.get("x_groq")
+        if groq and groq.get("error"):
+            raise self._error(groq)
+        if usage := event.get("usage") or (groq and groq.get("usage")):
             self._top["usage"] = usage
         if not self._top.get("model"):  # Azure's first chunk leaves it blank
             self._top |= {name: event.get(name) for name in ("model", "system_fingerprint")}
@@ -40,7 +45,9 @@ class ChatStream:
                 continue
             if choice.get("error"):
                 raise self._error(choice)
-            if self._choice is None or choice.get("finish_reason"):
+            if self._choice is None or (
+                choice.get("finish_reason") and self._choice.get("finish_reason") in _REVOCABLE
+            ):
                 self._choice = choice
             return self._take(choice.get("delta") or {})
         return []

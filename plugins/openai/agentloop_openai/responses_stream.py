@@ -43,6 +43,6 @@ class ResponsesStream:
         """The final response, with reasoning as it stood when each item was done."""
         if self._response is None:
             return None
-        sealed = {item.get("id"): item for item in self._done if item.get("encrypted_content")}
+        sealed = {i["id"]: i for i in self._done if i.get("id") and i.get("encrypted_content")}
         output = self._response.get("output") or self._done
         return {**self._response, "output": [sealed.get(item.get("id"), item) for item in output]}
