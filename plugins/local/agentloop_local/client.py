@@ -16,7 +16,6 @@ from agentloop.errors import (
     OptionIgnored,
     ProviderTimeout,
 )
-from agentloop.output import schema_in_prompt
 from agentloop.provider import ModelRequest, ModelResponse, StopReason, Usage
 from agentloop.transcript import TextPart
 from agentloop.waiting import Overdue
@@ -39,6 +38,7 @@ _SAMPLING = (
 
 @provider(
     "A model inside this process, with no key",
+    features=("streaming", "typed output"),
     optional=("LOCAL_MODEL", "LOCAL_CACHE_DIR", "HF_TOKEN", "HF_ENDPOINT"),
 )
 def local(settings: Settings) -> "LocalClient":
@@ -64,11 +64,12 @@ class LocalClient(Client):
     def check(self, request: ModelRequest) -> None:
         """Refuse what would change the meaning, and warn once of what would only tune."""
         super().check(request)
-        if unknown := request.extra_body.keys() - _SAMPLING:
-            raise ConfigurationError(
-                f"The provider local has no extra_body field {min(unknown)} "
-                f"(it has: {', '.join(_SAMPLING)})."
-            )
+        for name, value in request.extra_body.items():
+            if name not in _SAMPLING or not isinstance(value, int | float | None):
+                raise ConfigurationError(
+                    f"The provider local cannot take this {name} in extra_body. It takes numbers "
+                    f"for {', '.join(_SAMPLING)}."
+                )
         lacking = {
             "reasoning_effort": request.reasoning_effort and not self._template.can_think,
             "cache=False": request.cache is False,
@@ -107,7 +108,7 @@ class LocalClient(Client):
         except Overdue:
             message = f"{self.model} did not answer in time."
             raise ProviderTimeout(message, provider=self.name, request_sent=True) from None
-        for delta in reply.finish():
+        for delta in reply.finish(cut=not progress.ended):
             if call.stream:
                 yield delta
         yield self._concluded(request, task, reply, progress)
@@ -116,7 +117,7 @@ class LocalClient(Client):
         template, forms = self._template, self._forms(request)
         think = None if request.reasoning_effort is None else request.reasoning_effort != "none"
         # A reply that is held to a form has no room for thinking.
-        prompt = template.render(schema_in_prompt(request), think=False if forms else think)
+        prompt = template.render(request, think=False if forms else think)
         tokens = list(islice(template.tokens(prompt, self._engine.encode), self._context_length))
         if not (room := self._context_length - len(tokens)):
             raise self._overflow("The conversation does not fit")

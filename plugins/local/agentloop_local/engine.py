@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from functools import cache
+from functools import cache, reduce
 from importlib import import_module
+from operator import add, or_
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ class Task(NamedTuple):
 
     Attributes:
         options: Fields of OpenVINO's `GenerationConfig`.
-        forms: The reply is held to one of these, if there are any.
+        forms: The reply is held to one of these, if there are any. A user's schema comes first.
     """
 
     prompt: list[int]
@@ -110,7 +111,8 @@ class Engine:
                 if item is None:
                     return
                 if isinstance(item, Exception):
-                    raise ProviderError(f"The model failed: {_reason(item)}", provider="local")
+                    message = f"The model failed: {_reason(item)}."
+                    raise ProviderError(message, provider="local", request_sent=True)
                 yield item
         finally:
             closed.set()
@@ -167,8 +169,8 @@ def _one_of(forms: tuple[Form, ...]) -> Any:
             pieces[:0] = kit.ConstString(before), kit.Regex(r"[ \n]?")
         if after:
             pieces += kit.Regex(r"\n?"), kit.ConstString(after)
-        options.append(kit.Concat(pieces))
-    return kit(structural_tags_config=kit.Union(options))
+        options.append(reduce(add, pieces))
+    return kit(structural_tags_config=reduce(or_, options))
 
 
 def _streamer(

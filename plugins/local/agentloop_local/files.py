@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,8 @@ _HUB_FILE = re.compile(
     r"(?:https://)?(?:huggingface\.co/|hf\.co/|hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)/"
     r"(?:(?:blob|resolve)/(?P<revision>[^/]+)/)?(?P<file>.+\.gguf)(?:\?.*)?"
 )
+
+_hub_settings = threading.Lock()  # `_fetching` changes them for the whole process
 
 
 def model_name(settings: Settings) -> str:
@@ -60,7 +63,7 @@ def _hub_file(repo: str, file: str, revision: str | None, settings: Settings) ->
 
     if isinstance(known := try_to_load_from_cache(repo, file, _cache(settings), revision), str):
         return Path(known)
-    with _fetching(f"{repo}/{file}"):
+    with _hub_settings, _fetching(f"{repo}/{file}"):
         return _download(repo, revision, [file], _cache(settings), settings)[0]
 
 
@@ -75,7 +78,7 @@ def _converted(repo: str, settings: Settings) -> Path:
     from agentloop_local.convert import FILES, convert
 
     work = target.with_suffix(".work")
-    with _fetching(repo), _alone(target.with_suffix(".lock")):
+    with _hub_settings, _fetching(repo), _alone(target.with_suffix(".lock")):
         if not target.exists():
             folder = _download(repo, _CONVERTED[repo], list(FILES), work, settings)[0].parent
             _say(f"Converting it to {target}, which replaces the download.")

@@ -14,12 +14,15 @@ from typing import Any, NoReturn
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest
 from agentloop.transcript import Message, ToolCallPart, ToolResultPart
-from agentloop.wire import Json, Rebuilder
+from agentloop.wire import Json, Rebuilder, schema_in_prompt
 from agentloop_local.facts import Facts
 from agentloop_local.syntax import NATIVE, PROMPTED
 
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other
+# These tags mark the assistant's text for training, and render what they enclose.
+_TRAINING_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})")
 _PERSONA = "You are a helpful assistant."
+_ANSWER_NOW = "If that is all you need, write your final answer now, as one JSON object."
 _TOOLS = """You can call these functions:
 <tools>{tools}</tools>
 
@@ -46,7 +49,9 @@ class Template:
         self.can_think = "enable_thinking" in facts.template
 
         mark, ask = self._seam, {"role": "user", "content": "Hello"}
-        self._has_system = mark in self._trial([{"role": "system", "content": mark}, ask])
+        # Some templates keep the system prompt only while the user has the last word.
+        turns = [{"role": "system", "content": mark}, ask, {"role": "assistant", "content": "Hi"}]
+        self._has_system = mark in self._trial(turns)
         call = ToolCallPart(id="a" * 9, tool_name=mark, arguments={"n": 1})
         tool = {"name": mark, "description": f"{mark}!", "parameters": {"type": "object"}}
         trial = self._trial([ask, _native_calls("", [call])], [_function(tool)])
@@ -57,7 +62,7 @@ class Template:
         """The prompt, in a form that only `tokens` should be given."""
         offered = () if request.tool_choice == "none" else request.tools
         tools = [_function(tool.model_dump(exclude={"strict"})) for tool in offered]
-        system = request.system
+        system = schema_in_prompt(request).system
         if self.syntax is PROMPTED:
             # SmolLM2 answers worse under the system prompt that its template would supply.
             listing = [_TOOLS.format(tools=_to_json(tools))] if tools else []
@@ -66,6 +71,10 @@ class Template:
         turns = [{"role": role, "content": system}] if system else []
         rebuilder = Rebuilder(_CALL_ID)
         turns += self._turns(map(rebuilder.rebuild, request.messages))
+        if request.output_schema and self.syntax is PROMPTED:
+            # Barred from prose, a small model would sooner repeat its call than write JSON.
+            answered = any(message.tool_results for message in request.messages[-1:])
+            turns += [{"role": "user", "content": _ANSWER_NOW}] if answered else []
         options = {} if think is None else {"enable_thinking": think}
         prompt = self._render(self._defused(_merged(turns)), self._defused(tools), **options)
         bos = self._facts.bos if self._facts.add_bos else ""
@@ -175,7 +184,7 @@ def _compile(facts: Facts) -> Callable[..., str]:
     sandbox.globals.update(raise_exception=refuse, strftime_now=lambda form: strftime(form))
     sandbox.globals.update(bos_token=facts.bos, eos_token=facts.eos, add_generation_prompt=True)
     try:
-        template = sandbox.from_string(facts.template)
+        template = sandbox.from_string(_TRAINING_TAG.sub(r"\1with\2", facts.template))
     except TemplateError as error:
         raise ConfigurationError(f"The model's chat template is not valid: {error}") from None
 

@@ -44,8 +44,11 @@ class Reply:
         self._held += piece
         return [] if self.stopped or self.calling else [d for d in self._read() if d.text]
 
-    def finish(self) -> list[TextDelta | ThinkingDelta]:
-        """Give what was held back in case it was the start of a mark."""
+    def finish(self, *, cut: bool = False) -> list[TextDelta | ThinkingDelta]:
+        """Give what was held back, unless the reply was `cut` where a call may have begun."""
+        start = self._opener or '{"name"'
+        if cut and self._syntax and not self.calling and start.startswith(self._held[: len(start)]):
+            self._held = ""
         self._last = True
         return self.feed("")
 
