@@ -1,0 +1,21 @@
+"""The agentloop loop as a Temporal workflow.
+
+`client` starts and steers conversations. In workflow code, `workflow` drives the core's loop on a
+`runtime`, which hands each step over a `link`. On a `worker`, a `session` carries the steps out.
+"""
+
+from agentloop_temporal.client import Conversation, Conversations
+from agentloop_temporal.faults import RunCancelled, WorkerLost
+from agentloop_temporal.records import Status
+from agentloop_temporal.worker import AgentWorker
+from agentloop_temporal.workflow import ConversationWorkflow
+
+__all__ = [
+    "AgentWorker",
+    "Conversation",
+    "ConversationWorkflow",
+    "Conversations",
+    "RunCancelled",
+    "Status",
+    "WorkerLost",
+]

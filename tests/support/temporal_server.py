@@ -1,0 +1,47 @@
+"""A Temporal dev server on 127.0.0.1, installed from conda-forge on first use."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+SETTINGS = (
+    "frontend.enableServerVersionCheck=false",
+    # The default of 20 makes each step wait about 80 ms for its turn.
+    "history.transferProcessorMaxPollRPS=1000",
+)
+
+
+def _program():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    prefix = cache / "agentloop-tests" / "temporal"
+    if not (program := prefix / "bin" / "temporal").exists():
+        install = ["micromamba", "create", "-y", "-q", "-p", prefix]
+        install += ["--override-channels", "-c", "conda-forge", "temporalio-cli"]
+        subprocess.run(install, check=True)
+    return program
+
+
+@contextmanager
+def temporal_server():
+    """Yield the address of a new server, which keeps its data in memory."""
+    program, environment = _program(), {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"127.0.0.1:{port}"
+    start = [program, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), "--headless"]
+    start += ["--disable-config-file", "--log-level", "never"]
+    start += [word for setting in SETTINGS for word in ("--dynamic-config-value", setting)]
+    ready = [program, "workflow", "count", "--address", address, "--disable-config-file"]
+    with subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 60
+            while subprocess.run(ready, env=environment, capture_output=True).returncode:
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError("The Temporal dev server did not start.")
+                time.sleep(0.2)
+            yield address
+        finally:
+            server.kill()
