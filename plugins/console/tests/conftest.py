@@ -45,7 +45,11 @@ def home(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("tools.py").write_text(TOOLS)
-    kept = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
+    kept = {
+        name: os.environ[name]
+        for name in ("PATH", "LANG", "PYTHONPATH", "PYTHONPYCACHEPREFIX")
+        if name in os.environ
+    }
     env = chat_env(server, **kept, HOME=str(tmp_path), AGENTLOOP_HOME=str(tmp_path / "home"))
     with mock.patch.dict(os.environ, env, clear=True):
         yield tmp_path / "home"
