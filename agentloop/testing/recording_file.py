@@ -2,8 +2,7 @@
 
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,7 +12,7 @@ from pydantic import BaseModel, ValidationError, field_validator, model_validato
 from agentloop import errors
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, Record
-from agentloop.secret import Secret, scrub
+from agentloop.secret import Secret, credentials_in, scrub
 from agentloop.transcript import Part
 
 FORMAT_VERSION = 1
@@ -23,7 +22,6 @@ _ERRORS = {
     for name, kind in vars(errors).items()
     if isinstance(kind, type) and issubclass(kind, errors.ProviderError)
 }
-_CREDENTIAL = re.compile(r"(key|token|secret|password|auth|authorization|cookie)$", re.IGNORECASE)
 _SHORTEST_CREDENTIAL = 12  # a shorter value is more likely a word that replies use too
 
 
@@ -187,20 +185,8 @@ def _part_json(part: Part) -> Json:
 def credentials(request: ModelRequest) -> list[Secret]:
     """The values that are named like credentials, in the environment and in vendor fields."""
     options = [hosted.options for hosted in request.hosted_tools]
-    return list(
-        _credentials([dict(os.environ), request.extra_headers, request.extra_body, options])
-    )
-
-
-def _credentials(value: object, name: str = "") -> Iterator[Secret]:
-    if isinstance(value, Mapping):
-        for key, child in value.items():
-            yield from _credentials(child, str(key))
-    elif isinstance(value, list | tuple):
-        for child in value:
-            yield from _credentials(child, name)
-    elif isinstance(value, str) and _CREDENTIAL.search(name):
-        yield from (Secret(word) for word in value.split() if len(word) >= _SHORTEST_CREDENTIAL)
+    named = [os.environ, request.extra_headers, request.extra_body, options]
+    return [secret for secret in credentials_in(named) if len(secret) >= _SHORTEST_CREDENTIAL]
 
 
 def scrubbed(value: Any, secrets: list[Secret]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import httpx
 
 from agentloop.errors import AgentLoopError, ConfigurationError, Phase
-from agentloop.secret import chain_of
+from agentloop.secret import chain_of, credentials_in
 from agentloop.wire.http.patience import Patience, network_error
 
 # Stops a body that arrives while its reader is paused. The reader refuses a smaller one.
@@ -62,7 +62,8 @@ class BorrowedTransport(httpx.AsyncBaseTransport):
         async def send_async(request: httpx.Request, body: bytes, seconds: float) -> Any:
             return await send(request, body, seconds)
 
-        return cls(send_async if inspect.iscoroutinefunction(client.send) else send)
+        is_async = inspect.iscoroutinefunction(client.send)
+        return cls(send_async if is_async else send, credentials_in(client.headers))
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, and return once the headers are in."""

@@ -2,11 +2,12 @@
 parsing."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 
 import httptools
 import httpx
 
-from agentloop.errors import Phase, ResponseInvalid
+from agentloop.errors import ResponseInvalid
 from agentloop.wire.http.links import Link
 from agentloop.wire.http.patience import Patience, network_error
 
@@ -24,7 +25,7 @@ class Exchange(httpx.AsyncByteStream):
         self._link: Link | None = link
         self._host, self._patience, self._release = host, patience, release
         self._chunks: list[bytes] = []
-        self._complete = self._reusable = False
+        self._sent = self._complete = self._reusable = False
         self._overhead = 0
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
@@ -34,24 +35,22 @@ class Exchange(httpx.AsyncByteStream):
         assert self._link  # noqa: S101
         fields = b"".join([b"%b: %b\r\n" % pair for pair in headers])
         head = b"%b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n" % (line, fields, len(body))
-        phase: Phase = "read"
-        try:
+        # The server may hang up on us with an answer, such as a 413.
+        with suppress(OSError):
             for data in (head + body,) if len(body) < 2**16 else (head, body):
                 await self._link.send(data, self._patience.until())
-        except OSError:
-            phase = "send"  # the server may have hung up on us with an answer, such as a 413
+            self._sent = True
         while not self.status:
-            await self._receive(phase)
-        self._reusable &= phase == "read"
+            await self._receive()
 
-    async def _receive(self, phase: Phase) -> None:
+    async def _receive(self) -> None:
         assert self._link  # noqa: S101
         try:
             data = await self._link.receive(self._patience.until())
             if not data and not self._ends_by_closing():
                 raise ConnectionError("it closed before the reply was complete")
         except OSError as error:
-            raise network_error(phase, self._host, error) from None
+            raise network_error("read" if self._sent else "send", self._host, error) from None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -86,7 +85,7 @@ class Exchange(httpx.AsyncByteStream):
 
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
-        self._reusable = self._complete and self._parser.should_keep_alive()
+        self._reusable = self._sent and self._complete and self._parser.should_keep_alive()
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
@@ -95,7 +94,7 @@ class Exchange(httpx.AsyncByteStream):
         while not self._chunks:
             if self._complete:
                 raise StopAsyncIteration
-            await self._receive("read")
+            await self._receive()
         data = b"".join(self._chunks)
         self._chunks.clear()
         return data

@@ -44,8 +44,8 @@ class BlockingLink:
     """A `Link` that blocks its thread."""
 
     def __init__(self, connected: socket.socket) -> None:
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connected
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
     async def open(cls, host: str, port: int, waiter: Waiter, until: float) -> Self:
@@ -86,3 +86,5 @@ class BlockingLink:
 
     def close(self) -> None:
         self._socket.close()
+
+    __del__ = close  # for a link that opens after its caller has stopped waiting

@@ -30,6 +30,15 @@ def network_error(phase: Phase, host: str, cause: BaseException) -> ProviderErro
     if "Timeout" in kinds:
         return ProviderTimeout(f"{host} timed out ({phase}).", phase=phase, request_sent=sent)
     message = f"The connection to {host} failed ({phase}): {str(cause) or type(cause).__name__}"
+    if untrusted := "SSLCertVerificationError" in kinds:
+        message += ". To trust another authority, name its certificate in SSL_CERT_FILE."
     error = ProviderUnavailable(message, phase=phase, request_sent=sent)
-    error.retryable = "SSLCertVerificationError" not in kinds
+    error.retryable = not untrusted
     return error
+
+
+def proxy_refusal(status: int) -> ProviderError:
+    """A typed error for a proxy that would not pass the request on."""
+    kind = ProviderUnavailable if status >= 500 else ProviderError
+    message = f"The proxy refused the connection with HTTP {status}."
+    return kind(message, status_code=status, phase="proxy", request_sent=False)

@@ -13,11 +13,11 @@ from typing import Any
 
 import httpx
 
-from agentloop.errors import Phase, ProviderError, ProviderUnavailable
+from agentloop.errors import Phase, ProviderError
 from agentloop.waiting import Waiter
 from agentloop.wire.http.connection import Exchange
 from agentloop.wire.http.links import BlockingLink, Link
-from agentloop.wire.http.patience import Patience, network_error
+from agentloop.wire.http.patience import Patience, network_error, proxy_refusal
 from agentloop.wire.http.route import Route
 
 IDLE_SECONDS = 30.0
@@ -138,13 +138,11 @@ class PooledTransport(httpx.AsyncBaseTransport):
         exchange = Exchange(link, self._route.first_hop[0], brief, release=lambda link: None)
         try:
             await exchange.start(b"CONNECT " + authority, [(b"host", authority), *headers], b"")
-            if exchange.status != 200:
-                kind = ProviderUnavailable if exchange.status >= 500 else ProviderError
-                message = f"The proxy refused the connection with HTTP {exchange.status}."
-                raise kind(message, status_code=exchange.status)
         except ProviderError as error:
             error.phase, error.request_sent = "proxy", False
             raise
+        if exchange.status != 200:
+            raise proxy_refusal(exchange.status)
 
 
 def _kind(waiter: Waiter) -> Any:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import ssl
 from binascii import b2a_base64
 from collections import ChainMap
@@ -27,17 +28,20 @@ class Route:
         if url.scheme == "https":
             self.tls = _tls_context(env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR"))
         variable = next((v for v in (f"{url.scheme.upper()}_PROXY", "ALL_PROXY") if v in env), None)
-        if variable and not any(map(self._matches, env.get("NO_PROXY", "").split(","))):
+        exceptions = re.findall(r"[^\s,;]+", env.get("NO_PROXY", ""))
+        if variable and not any(map(self._matches, exceptions)):
             self._use_proxy(variable, env)
 
     def _use_proxy(self, variable: str, env: Environment) -> None:
         proxy = httpx.URL()
         with suppress(httpx.InvalidURL):
             proxy = httpx.URL(("" if "://" in env[variable] else "http://") + env[variable])
-        if proxy.scheme != "http" or not proxy.host:
+        # A bare "/", "?" or "#" in a password makes the login look like the host and port.
+        login_misread = "@" in env[variable] and not proxy.userinfo
+        if proxy.scheme != "http" or not proxy.host or login_misread or (proxy.port or 0) >= 2**16:
             raise ConfigurationError(
-                f"{variable} must be an http:// URL. For another kind of proxy, pass an httpx "
-                "client as http_client."
+                f"{variable} must be an http:// URL, with any login percent-encoded. For another "
+                "kind of proxy, pass an httpx client as http_client."
             )
         self.first_hop, self.proxy_headers = _address(proxy), []
         if proxy.userinfo:
@@ -46,10 +50,14 @@ class Route:
 
     def _matches(self, rule: str) -> bool:
         """Whether a NO_PROXY entry covers the host: a name, a suffix, an address or a range."""
-        rule = rule.strip().lower().rpartition("://")[2].removesuffix(f":{self.port}").strip("[]")
+        rule = rule.lower().rpartition("://")[2].removesuffix(f":{self.port}").strip("[]")
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return rule == "*" or f".{self.host}".endswith(f".{rule.lstrip('*.')}")
         with suppress(ValueError):
-            return ipaddress.ip_address(self.host) in ipaddress.ip_network(rule, strict=False)
-        return rule == "*" or f".{self.host}".endswith(f".{rule.lstrip('*.')}")
+            return address in ipaddress.ip_network(rule, strict=False)
+        return rule.endswith("*") and self.host.startswith(rule[:-1])
 
 
 def _relevant(env: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import httpx
 
@@ -12,11 +13,13 @@ from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import ConfigurationError, ProviderError, ResponseInvalid
 from agentloop.wire.http.borrowed import BorrowedTransport
-from agentloop.wire.http.patience import Patience
+from agentloop.wire.http.patience import Patience, network_error, proxy_refusal
 from agentloop.wire.http.pool import PooledTransport
 
 LARGEST_REPLY = 100 * 2**20
+LARGEST_PIECE = 2**17
 MOST_REDIRECTS = 200
+MOST_POSTS = 10
 DRAIN_SECONDS = 0.1
 
 _STANDARD = {
@@ -41,28 +44,41 @@ class Reply:
         self._chunks, self.close = aiter(response.stream), response.stream.aclose
         self._patience, self._room = patience, LARGEST_REPLY
         compressed = self.headers.get("content-encoding", "identity").lower() != "identity"
-        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+        self._inflater: Any = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+        self._more_to_inflate = False
 
     async def read(self) -> bytes:
         """The next piece of the body, or nothing at its end."""
-        async for chunk in self._chunks:
-            if self._inflater:
-                try:
-                    # Bytes that inflate to nothing still count, or such a body could be endless.
-                    inflated = self._inflater.decompress(chunk, self._room + 1)
-                except zlib.error as error:
-                    raise ResponseInvalid(f"The reply cannot be decompressed: {error}") from None
-                self._room -= max(len(chunk), len(inflated))
-                chunk = inflated
+        while True:
+            # Bytes that have arrived need no wait, so no transport checks the time for them.
+            if time.monotonic() >= self._patience.deadline:
+                raise network_error("read", "The reply", TimeoutError())
+            if self._more_to_inflate:
+                piece = self._inflated(self._inflater.unconsumed_tail)
+                self._room -= len(piece)
+            elif (chunk := await anext(self._chunks, None)) is None:
+                return b""
             else:
-                self._room -= len(chunk)
+                piece = self._inflated(chunk) if self._inflater and chunk else chunk
+                # Bytes that inflate to nothing still count, or such a body could be endless.
+                self._room -= max(len(chunk), len(piece))
             if self._room < 0:
                 refusal = ResponseInvalid(f"The reply is larger than {LARGEST_REPLY >> 20} MiB.")
                 refusal.retryable = False
                 raise refusal
-            if chunk:
-                return chunk
-        return b""
+            if piece:
+                return piece
+
+    def _inflated(self, chunk: bytes) -> bytes:
+        """A little at a time, since a few bytes can stand for a great many."""
+        if self._inflater.eof:  # zlib would hoard the rest, in quadratic time
+            raise ResponseInvalid("The compressed reply goes on after its end.")
+        try:
+            piece: bytes = self._inflater.decompress(chunk, LARGEST_PIECE)
+        except zlib.error as error:
+            raise ResponseInvalid(f"The reply cannot be decompressed: {error}") from None
+        self._more_to_inflate = len(piece) == LARGEST_PIECE and not self._inflater.eof
+        return piece
 
     async def read_all(self) -> bytes:
         """The whole body."""
@@ -100,6 +116,11 @@ class Session:
             transport = BorrowedTransport.of(settings.http_client)
         self._transport = transport or PooledTransport(self._url, settings.env)
 
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The credentials that the transport adds."""
+        return getattr(self._transport, "secrets", ())
+
     def close(self) -> None:
         """Close our own connections, and never a borrowed client."""
         if isinstance(self._transport, PooledTransport):
@@ -130,6 +151,9 @@ class Session:
             except ProviderError as error:
                 error.request_sent = error.request_sent or hop > 0 or method == "GET"
                 raise
+            if reply.status == 407:
+                await reply.close()
+                raise proxy_refusal(reply.status)
             if not 300 <= reply.status < 400:
                 if reply.status not in (429, 502, 503, 504):  # these leave the work where it is
                     call.memo.pop(self, None)
@@ -140,7 +164,9 @@ class Session:
                 await reply.close()
             url = self._target(url, reply)
             method = "GET" if reply.status == 303 else method
-        raise _bad_redirect(f"The server redirected {MOST_REDIRECTS} times.", reply)
+            if method == "POST" and hop + 1 >= MOST_POSTS:
+                break
+        raise _bad_redirect(f"The server redirected {hop + 1} times.", reply)
 
     def _target(self, url: httpx.URL, reply: Reply) -> httpx.URL:
         try:

@@ -1,0 +1,111 @@
+"""Agents on a scripted server: on each API, and through each kind of transport."""
+
+import asyncio
+import os
+import ssl
+import time
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from agentloop_anthropic.testing import messages_reply
+from agentloop_openai.testing import chat_reply, responses_reply
+
+from agentloop import Agent
+from agentloop.errors import ProviderError
+
+KEY = "sk-canary/key+0123456789"
+APIS = {
+    "chat": ("compatible", chat_reply),
+    "responses": ("openai", responses_reply),
+    "messages": ("anthropic", messages_reply),
+}
+HTTPX = {"httpx": httpx.Client, "httpx_async": httpx.AsyncClient}
+TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares loading the usual certificates
+
+
+class Scene:
+    """One API, one transport and a server."""
+
+    key = KEY
+
+    def __init__(self, api, transport, server, opened):
+        self.api, self.transport, self.server, self._opened = api, transport, server, opened
+        self.provider, self.reply = APIS[api]
+
+    def agent(self, tools=(), *, url=None, env=None, httpx_options=None, **arguments):
+        prefix = self.provider.upper()
+        variables = {
+            f"{prefix}_BASE_URL": url or self.server.url,
+            f"{prefix}_API_KEY": KEY,
+            f"{prefix}_MODEL": "scripted",
+            "LLM_RETRY_WAIT_SECONDS": "0.001",
+            **(env or {}),
+        }
+        arguments["http_client"] = self._http_client(httpx_options or {})
+        agent = Agent.from_env(variables, tools, model=self.provider, **arguments)
+        return self._opened.enter_context(agent)
+
+    def _http_client(self, options):
+        if self.transport == "own":
+            return None
+        options = {"verify": TRUSTS_NOBODY, "trust_env": False, **options}
+        if self.transport == "httpx":
+            return self._opened.enter_context(httpx.Client(**options))
+        # httpx cannot close a connection whose loop has ended, so none is kept.
+        client = httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=0), **options)
+        self._opened.callback(lambda: asyncio.run(client.aclose()))
+        return client
+
+    def failure(self, mode, *replies, **arguments):
+        """The error of a run whose server has only these replies, the last one for ever."""
+        self.server.add(*replies)
+        self.server.default = replies[-1] if replies else None
+        with pytest.raises(ProviderError) as caught:
+            mode.run(self.agent(**arguments))
+        assert caught.value.summary.status == "provider_error"
+        return caught.value
+
+    def wait_until(self, condition):
+        limit = time.monotonic() + 10
+        while not condition():
+            assert time.monotonic() < limit
+            time.sleep(0.002)
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_proxies(monkeypatch):
+    for name in os.environ:
+        if name.upper().endswith(("_PROXY", "CERT_FILE", "CERT_DIR")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def make_scene(server):
+    with ExitStack() as opened:
+        yield lambda api, transport: Scene(api, transport, server, opened)
+
+
+@pytest.fixture(params=[*APIS, *HTTPX])
+def scene(request, make_scene):
+    """Each API on our transport, and Chat Completions through a user's httpx clients."""
+    name = request.param
+    return make_scene(name, "own") if name in APIS else make_scene("chat", name)
+
+
+@pytest.fixture(params=APIS)
+def each_api(request, make_scene):
+    """For what a transport has no part in."""
+    return make_scene(request.param, "own")
+
+
+@pytest.fixture(params=["own", *HTTPX])
+def each_transport(request, make_scene):
+    """For what happens below any API."""
+    return make_scene("chat", request.param)
+
+
+@pytest.fixture
+def own(make_scene):
+    """For what only our transport does."""
+    return make_scene("chat", "own")
