@@ -22,6 +22,8 @@ from agentloop import workers
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
 
+CLEANUP_SECONDS = 0.1
+
 T = TypeVar("T")
 
 
@@ -158,7 +160,8 @@ class Waiter(ABC):
         async def pump() -> None:
             async with aclosing(as_async(source)) as flow:
                 async for item in flow:
-                    if abandoned:
+                    # A task is stopped by cancellation alone, which must not land in its cleanup.
+                    if abandoned and isinstance(source, Generator):
                         break
                     items.append(item)
                     self.wake()
@@ -176,6 +179,8 @@ class Waiter(ABC):
         finally:
             abandoned = True
             job.cancel()
+            if job.task:  # a moment to close what it opened, before its loop may end
+                await self.until(lambda: job.done, time.monotonic() + CLEANUP_SECONDS)
 
 
 def as_async(source: Generator[T, None, None] | AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
