@@ -8,7 +8,7 @@ import pytest
 from agentloop_openai.testing import chat_reply
 from scenes import add, chat_agent, chat_env
 
-from agentloop import Agent, HostedTool, ModelOptions, Settings, build_client, errors
+from agentloop import Agent, HostedTool, ModelOptions, Settings, build_client, errors, hookimpl
 from agentloop.events import DeltasDiscarded, RetryScheduled, TextDelta
 from agentloop.provider import ModelRequest
 from agentloop.retry import Retrying
@@ -107,6 +107,19 @@ def test_a_changed_tool_result_is_shown_against_the_nearest_call(path):
     broken.__name__ = "add"
     with pytest.raises(RecordingError, match=r'-\s+"content": "5"\n\+\s+"content": "-1"'):
         Agent([broken], client=Replay(path)).run("Hello")
+
+
+def test_a_change_that_a_hook_makes_to_earlier_messages_is_noticed(path):
+    class Rewrite:
+        @hookimpl
+        def prepare_request(self, request):
+            first, *rest = request.messages
+            changed = (Message.from_prompt("Goodbye") if rest else first, *rest)
+            return request.model_copy(update={"messages": changed})
+
+    record(path, call("add", a=2, b=3), "5")
+    with pytest.raises(RecordingError, match="Goodbye"):
+        Agent([add], client=Replay(path), hooks=[Rewrite()]).run("Hello")
 
 
 def test_a_call_more_than_was_recorded_is_refused(path):

@@ -8,7 +8,7 @@ from itertools import takewhile
 from operator import eq
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from agentloop.client import Call, Client, Steps, Wrapper, deltas_of
 from agentloop.errors import ProviderError
@@ -46,8 +46,16 @@ class _Asked(NamedTuple):
     messages: list[Json]
 
     @classmethod
-    def of(cls, request: ModelRequest, secrets: list[Secret]) -> Self:
-        return cls(*file.scrubbed(file.request_json(request), secrets))
+    def of(cls, request: ModelRequest, secrets: list[Secret], memo: dict[object, Any]) -> Self:
+        """While a run's history only grows, each message is converted once."""
+        before, known, numbers, done = memo.pop(cls, ((), secrets, {}, []))
+        if (before, known) != (request.messages[: len(before)], secrets):
+            numbers, done = {}, []
+        added = [file.message_json(each, numbers) for each in request.messages[len(done) :]]
+        done = done + file.scrubbed(added, secrets)
+        memo[cls] = request.messages, secrets, numbers, done
+        settings = file.brief(request, without=("messages", "extra_headers"))
+        return cls(file.scrubbed(settings, secrets), done)
 
     def shared_messages(self, other: Self) -> int:
         return sum(takewhile(bool, map(eq, self.messages, other.messages)))
@@ -73,13 +81,15 @@ class Recorder(Wrapper):
         super().__init__(client)
         self.path, self._secrets = Path(path), _listed(secrets)
         self._asked: list[_Asked] = []
-        self._calls: list[Json] = []
+        self._calls: list[str] = []
         self._lock = threading.Lock()
 
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make the call, and record it however it ends."""
         # Any header may be a credential, and an error may echo it.
         headers = [Secret(word) for text in request.extra_headers.values() for word in text.split()]
+        secrets = self._secrets + file.credentials(request)
+        asked = _Asked.of(request, secrets, call.memo)
         outcome: Json = {}
         shown: list[str] = []  # joined before scrubbing, since a secret can span deltas
         try:
@@ -100,21 +110,19 @@ class Recorder(Wrapper):
             outcome["error"] = file.brief(Failure.of(error, headers))
             raise
         finally:
-            self._add(request, outcome | ({"shown": "".join(shown)} if shown else {}))
+            outcome |= {"shown": "".join(shown)} if shown else {}
+            self._add(asked, file.scrubbed(outcome, secrets))
 
-    def _add(self, request: ModelRequest, outcome: Json) -> None:
-        secrets = self._secrets + file.credentials(request)
-        asked = _Asked.of(request, secrets)
+    def _add(self, asked: _Asked, outcome: Json) -> None:
         entry: Json = {"request": asked.settings, "messages": asked.messages}
         with self._lock:
             for index, earlier in reversed(list(enumerate(self._asked))):
                 count = len(earlier.messages)
                 if earlier == (asked.settings, asked.messages[:count]):
                     entry = {"continues": index, "messages": asked.messages[count:]}
-                    asked = _Asked(earlier.settings, earlier.messages + entry["messages"])
                     break
             self._asked.append(asked)
-            self._calls.append(entry | file.scrubbed(outcome, secrets))
+            self._calls.append(file.as_text(entry | outcome))
             self.save()
 
     def save(self) -> None:
@@ -126,7 +134,7 @@ class Recorder(Wrapper):
             hosted_tools=tuple(sorted(self.hosted_tools)),
             reports_cost=self.reports_cost,
         )
-        file.save(self.path, file.brief(header) | {"calls": self._calls})
+        file.save(self.path, header, self._calls)
 
 
 class Replay(Client):
@@ -160,7 +168,8 @@ class Replay(Client):
 
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Give what was recorded, without its waits."""
-        recorded = self._take(_Asked.of(request, self._secrets + file.credentials(request)))
+        secrets = self._secrets + file.credentials(request)
+        recorded = self._take(_Asked.of(request, secrets, call.memo))
         for retry in recorded.retries:
             if retry.shown and call.stream:
                 yield TextDelta(retry.shown)

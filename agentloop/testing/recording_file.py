@@ -13,7 +13,7 @@ from agentloop import errors
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, Record
 from agentloop.secret import Secret, credentials_in, scrub
-from agentloop.transcript import Part
+from agentloop.transcript import Message, Part
 
 FORMAT_VERSION = 1
 
@@ -132,11 +132,14 @@ class Recording(Record):
         raise RecordingError(f"The recording {path} {problem}")
 
 
-def save(path: Path, recording: Json) -> None:
+def save(path: Path, header: Recording, calls: Iterable[str]) -> None:
     """Replace the file in one step, so that an interruption leaves a whole one."""
+    opening = as_text(brief(header)).removesuffix("\n}")
+    listed = ",".join(f"\n{call}" for call in calls).replace("\n", "\n    ")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.part")
-    draft.write_bytes(f"{as_text(recording)}\n".encode(errors="backslashreplace"))
+    text = f'{opening},\n  "calls": [{listed}\n  ]\n}}\n'
+    draft.write_bytes(text.encode(errors="backslashreplace"))
     draft.replace(path)
 
 
@@ -155,27 +158,19 @@ def response_json(response: ModelResponse) -> Json:
     return brief(response) | {"content": list(map(_part_json, response.content))}
 
 
-def request_json(request: ModelRequest) -> tuple[Json, list[Json]]:
-    """A request's settings and its messages, without what may differ from run to run.
+def message_json(message: Message, numbers: dict[str, str]) -> Json:
+    """A request's message, without what may differ from run to run.
 
-    Call ids are numbered, media stand as digests, and origins and headers are left out.
+    Call ids are counted in `numbers`, media stand as digests, and the origin is left out.
     """
-    numbers: dict[str, str] = {}
-
-    def comparable(part: Part) -> Json:
-        fields = _part_json(part)
-        if name := {"tool_call": "id", "tool_result": "call_id"}.get(part.type):
+    parts = list(map(_part_json, message.content))
+    for fields in parts:
+        if name := {"tool_call": "id", "tool_result": "call_id"}.get(fields["type"]):
             fields[name] = numbers.setdefault(fields[name], f"call-{len(numbers) + 1}")
         for media in (fields, *fields.get("media", ())):
             if "data" in media:
                 media["data"] = f"sha256:{sha256(media['data'].encode()).hexdigest()}"
-        return fields
-
-    messages = [
-        {"role": message.role, "content": list(map(comparable, message.content))}
-        for message in request.messages
-    ]
-    return brief(request, without=("messages", "extra_headers")), messages
+    return {"role": message.role, "content": parts}
 
 
 def _part_json(part: Part) -> Json:

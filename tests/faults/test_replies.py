@@ -5,6 +5,7 @@ from dataclasses import replace
 from email.utils import formatdate
 
 import pytest
+from agentloop_prices import Prices
 
 from agentloop import errors
 from agentloop.events import DeltasDiscarded, TextDelta
@@ -148,3 +149,15 @@ def test_odd_but_legal_framing_gives_the_exact_text(scene, mode):
     for change in (line_ends(b"\r\n"), line_ends(b"\r"), bytewise, until_close, untyped):
         scene.server.add(altered(scene.reply(text), change))
         assert mode.run(agent).text == text
+
+
+def test_cached_tokens_cost_the_same_however_an_api_counts_them(each_api, mode):
+    usage = {
+        "chat": {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900}},
+        "responses": {"input_tokens": 1000, "input_tokens_details": {"cached_tokens": 900}},
+        "messages": {"input_tokens": 100, "cache_read_input_tokens": 900, "output_tokens": 0},
+    }
+    prices = Prices({each_api.provider: {"input_mtok": 10, "output_mtok": 0, "cache_read_mtok": 1}})
+    each_api.server.add(each_api.reply("Hi", usage=usage[each_api.api]))
+    summary = mode.run(each_api.agent(hooks=[prices])).summary
+    assert (summary.cache_hit_rate, summary.estimated_cost_usd) == pytest.approx((0.9, 0.0019))
