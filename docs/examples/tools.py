@@ -1,6 +1,6 @@
 """Tools to try agentloop with. `agentloop run --tools` offers each public function here."""
 
-_SHELVES = {"kettle": 4172, "lamp": 38, "stool": 906}
+_SHELVES = {"kettle": 739, "lamp": 38, "stool": 906}
 
 
 def count_stock(item: str) -> str:

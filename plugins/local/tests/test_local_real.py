@@ -26,7 +26,7 @@ QUESTION = "How many kettles are in stock?"
 
 def count_stock(item: str) -> str:
     """Look up how many of an item are in the warehouse."""
-    return "4172 kettles are in stock."
+    return "739 kettles are in stock."
 
 
 def asking(prompt, max_tokens=12, **fields):
@@ -54,7 +54,7 @@ def small(small_file):
 def test_the_default_model_answers_from_a_tools_result(default, mode):
     events = []
     result = mode.run(Agent([count_stock], client=default), QUESTION, events=events)
-    assert ("4172" in result.text, result.summary.tool_calls) == (True, {"count_stock": 1})
+    assert ("739" in result.text, result.summary.tool_calls) == (True, {"count_stock": 1})
     shown = "".join(event.text for event in events if isinstance(event, TextDelta))
     assert shown == (result.text if mode.streamed else "")
 
@@ -64,7 +64,7 @@ def test_the_default_model_gives_a_typed_answer_after_a_tool(default):
         count: int
 
     agent = Agent([count_stock], client=default, max_iterations=3)
-    assert agent.run_result(QUESTION, output_type=Stock).output == Stock(count=4172)
+    assert agent.run_result(QUESTION, output_type=Stock).output == Stock(count=739)
 
 
 def test_a_schema_that_no_grammar_can_hold_still_gives_a_typed_answer(default):
