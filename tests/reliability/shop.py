@@ -10,7 +10,7 @@ import sys
 import time
 
 from agentloop_openai.testing import chat_reply
-from agentloop_sqlite import ConversationNotFound, SQLiteStore
+from agentloop_sqlite import SQLiteStore
 
 from agentloop import Agent, ApprovalRequired, current_call, hookimpl, tool
 from agentloop.testing import MODES
@@ -18,7 +18,9 @@ from agentloop.transcript import ToolCallPart, Transcript
 
 
 def charge(deps) -> str:
-    return act(deps)
+    receipt = deps(current_call().call_id)
+    time.sleep(0.001)
+    return receipt
 
 
 async def email(deps) -> str:
@@ -27,15 +29,9 @@ async def email(deps) -> str:
     return receipt
 
 
-def act(deps):
-    receipt = deps(current_call().call_id)
-    time.sleep(0.001)
-    return receipt
-
-
 TOOLS = [
-    charge,
-    email,
+    tool(charge),
+    tool(email),
     tool(charge, name="lookup", idempotent=True),
     tool(charge, name="refund", needs_approval=True),
     tool(charge, name="migrate", parallel_safe=False),
@@ -101,12 +97,7 @@ class Logbook:
 
 
 def finish(agent, name, plan, mode):
-    try:
-        agent.store.load(name)
-        start = Transcript()
-    except ConversationNotFound:
-        start = prompt_for(name, plan)
-    decisions = None
+    start, decisions = Transcript() if name in agent.store else prompt_for(name, plan), None
     while True:
         try:
             return mode.run(agent, start, conversation_id=name, decisions=decisions)

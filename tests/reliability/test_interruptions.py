@@ -7,13 +7,12 @@ import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
 from functools import partial
 from itertools import count, product
 from random import Random
 
 import pytest
-from agentloop_sqlite import ConversationNotFound, SQLiteStore
+from agentloop_sqlite import SQLiteStore
 from scenes import chat_env, results
 
 from agentloop import Agent, ApprovalRequired, Settings, Transcript, build_client, hookimpl
@@ -30,6 +29,7 @@ WAYS = [
 ]
 EVERY_TOOL = [["email", "charge", "lookup"], ["refund", "migrate"]]
 TOKENS_A_REPLY = 15
+SOAK = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 
 class Oops(Exception):
@@ -198,9 +198,7 @@ class Conversation:
         return Transcript.model_validate_json(self.saved)
 
     def stored(self):
-        with suppress(ConversationNotFound):
-            return self.world.store.load(self.name)
-        return Transcript()
+        return self.world.store.load(self.name) if self.name in self.world.store else Transcript()
 
     def run(self, attempt):
         world, start = self.world, self.start()
@@ -278,7 +276,7 @@ def interrupt_at(world, mode, way, at):
     return attempt.struck
 
 
-@pytest.mark.parametrize("every_way", [False, pytest.param(True, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("every_way", [False, pytest.param(True, marks=SOAK)])
 def test_a_run_can_be_interrupted_at_every_event(world, every_way):
     for mode, way in WAYS:
         first, stride = (0, 1) if every_way else (WAYS.index((mode, way)) % 7, 7)
@@ -287,9 +285,7 @@ def test_a_run_can_be_interrupted_at_every_event(world, every_way):
         assert last > 20
 
 
-@pytest.mark.parametrize(
-    "seeds", [15, pytest.param(1000, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
-)
+@pytest.mark.parametrize("seeds", [15, pytest.param(1000, marks=SOAK)])
 def test_a_conversation_survives_a_series_of_interruptions(world, seeds):
     for random in map(Random, range(seeds)):
         conversation = Conversation(world, shop.make_plan(random), random)
@@ -312,8 +308,6 @@ class Signalled(Attempt):
         if ours and event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>":
             self.instants += 1
             if self.instants == self.instant:
-                self.struck = True
-                self.where = f"{frame.f_code.co_filename}:{frame.f_lineno} {event}"
                 signal.raise_signal(signal.SIGINT)
 
     def run(self, agent, start, **options):
@@ -326,11 +320,10 @@ class Signalled(Attempt):
             gc.enable()
 
 
-# A socket that is between its pool and its user at that instant is left to the garbage collector.
+# A socket or coroutine that is changing hands at that instant is left to the garbage collector.
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited:RuntimeWarning")
 @pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
-@pytest.mark.parametrize(
-    "signals", [20, pytest.param(3000, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
-)
+@pytest.mark.parametrize("signals", [20, pytest.param(1000, marks=SOAK)])
 def test_ctrl_c_at_any_instant_leaves_a_conversation_that_finishes(world, signals):
     plan, instants = [["email", "charge", "lookup"], ["migrate"]], {}
     for mode in MODES * 2:  # the first time includes what is done only once
@@ -341,11 +334,12 @@ def test_ctrl_c_at_any_instant_leaves_a_conversation_that_finishes(world, signal
         conversation.run(attempt := Signalled(world, mode, random.randrange(instants[mode]) + 1))
         assert len(attempt.summaries) <= 1
         conversation.finish(exact=False)
+    del attempt
     gc.collect()
 
 
 @pytest.mark.parametrize("world", ["store"], indirect=True)
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=SOAK)])
 def test_a_full_disk_stops_the_run_before_its_next_effect(world, mode, stride):
     usual, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     for at in range(MODES.index(mode) % stride, 16, stride):

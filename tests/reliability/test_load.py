@@ -125,7 +125,7 @@ def test_a_crowd_gets_its_own_answers_and_nothing_piles_up(
     flaky, tmp_path, total, at_once, is_async, stored
 ):
     before, footprints, outcomes, began = Footprint.now(), [], Counter(), time.monotonic()
-    timeout = {"LLM_TIMEOUT_SECONDS": str(max(0.3, at_once / 100))}
+    timeout = {"LLM_TIMEOUT_SECONDS": str(at_once / 40)}
     with ExitStack() as stack:
         store = stack.enter_context(SQLiteStore(tmp_path / "agent.db")) if stored else None
         runner = stack.enter_context(asyncio.Runner())

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from datetime import datetime
-from typing import Self
+from typing import Self, TypeGuard
 
 from pydantic import ValidationError
 
@@ -139,6 +139,10 @@ class SQLiteStore:
         """Close the file. A run that is still under way stops at its next write."""
         self._database.close()
 
+    def __contains__(self, conversation_id: str) -> bool:
+        with self._database.connection() as connection:
+            return _has_entries(find(connection, conversation_id))
+
     def __enter__(self) -> Self:
         return self
 
@@ -150,6 +154,10 @@ class SQLiteStore:
 
     def _stored(self, connection: sqlite3.Connection, conversation_id: str) -> sqlite3.Row:
         row = find(connection, conversation_id)
-        if row is None or row["checksum"] is None:
+        if not _has_entries(row):
             raise ConversationNotFound(f"{self.path} holds no conversation {conversation_id!r}.")
         return row
+
+
+def _has_entries(row: sqlite3.Row | None) -> TypeGuard[sqlite3.Row]:
+    return row is not None and row["checksum"] is not None

@@ -32,6 +32,7 @@ def test_a_conversation_goes_on_from_its_id_and_keeps_each_summary(mode, store, 
     second = mode.run(agent, "Sure?", conversation_id="sums")
     assert second.transcript.messages[:4] == first.transcript.messages
     with SQLiteStore(path) as reopened:
+        assert "sums" in reopened
         assert reopened.load("sums") == second.transcript
         assert reopened.summaries("sums") == [first.summary, second.summary]
 
@@ -100,6 +101,7 @@ def test_a_mistyped_id_is_not_found_and_makes_no_conversation(store):
     with pytest.raises(TranscriptError, match="nothing is stored"):
         agent_on(store).converse(Transcript(), conversation_id="typo")
     assert store.conversations() == []
+    assert "typo" not in store
     for method in store.load, store.summaries, store.delete:
         with pytest.raises(ConversationNotFound, match="'typo'"):
             method("typo")
