@@ -21,8 +21,7 @@ REQUESTS_PER_MINUTE = int(os.environ.get("REQUESTS_PER_MINUTE", "500"))
 AT_ONCE = 20
 
 
-async def main(file: Path) -> None:
-    prompts = [line for line in file.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+async def main(prompts: list[str], checkpoint: Path) -> None:
     limiter = Limiter(requests_per_minute=REQUESTS_PER_MINUTE)
     # A run's deadline starts with the run, so only a few begin at a time.
     places = asyncio.Semaphore(AT_ONCE)
@@ -38,7 +37,7 @@ async def main(file: Path) -> None:
         return {"prompt": prompt, "answer": result.text}
 
     client = limiter.wrap(build_client(Settings.from_env(os.environ)))
-    with client, SQLiteStore(file.with_suffix(".db")) as store:
+    with client, SQLiteStore(checkpoint) as store:
         agent = Agent(client=client, store=store)
         rows = await tqdm.gather(*(answer(*each) for each in enumerate(prompts)))
     for row in rows:
@@ -46,4 +45,6 @@ async def main(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1])))
+    file = Path(sys.argv[1])
+    lines = file.read_text(encoding="utf-8-sig").split("\n")
+    asyncio.run(main([line for line in lines if line.strip()], file.with_suffix(".db")))
