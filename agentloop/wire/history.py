@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agentloop.errors import ConfigurationError
+from agentloop.errors import ConfigurationError, TranscriptError
 from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import HostedToolPart, Message, Part, TextPart
 from agentloop.wire.codec import Codec, Items
@@ -131,7 +131,13 @@ class BodyEncoder:
             # A pause that was never continued may end in a hosted call without its result.
             unfinished = message.stop_reason is StopReason.PAUSED and not is_last
             if not (blank or unfinished) and rebuilder.keep(message):
-                return self._codec.replay(origin)
+                try:
+                    return self._codec.replay(origin)
+                except (LookupError, TypeError, AttributeError):
+                    raise TranscriptError(
+                        f"The transcript is damaged: an origin is not in the form of {origin.api}. "
+                        "Remove that origin, and its turn is rebuilt from its parts."
+                    ) from None
         message = rebuilder.rebuild(message)
         items = self._codec.encode_message(message) if message.content else ()
         if is_last and message.stop_reason is StopReason.PAUSED:
