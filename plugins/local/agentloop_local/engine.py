@@ -216,8 +216,11 @@ def _runtime() -> Any:
 def _imported() -> tuple[Any, int]:
     # OpenVINO reports being imported, unless it cannot find the package that does so.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    genai = import_module("openvino_genai")
-
+    try:
+        genai = import_module("openvino_genai")
+    except ImportError as error:  # its own pins allow an openvino that it cannot load
+        message = f"OpenVINO does not load ({error}). Run: pip install -U openvino openvino-genai"
+        raise ConfigurationError(message) from None
     atexit.register(_halt, os.getpid())
     return genai, os.getpid()
 
