@@ -107,6 +107,18 @@ def test_a_damaged_transcript_is_refused_or_can_be_continued(each_api):
     assert 0 < loaded < ROUNDS
 
 
+def test_a_damaged_origin_is_refused_or_can_be_continued(each_api):
+    each_api.server.default = each_api.reply("Hi")
+    agent = each_api.agent()
+    saved = agent.run_result("Hello").transcript.model_dump(mode="json")
+    for raw in (*ODD, *([each] for each in ODD)):
+        saved["messages"][1]["origin"]["raw"] = raw
+        with suppress(errors.TranscriptError, errors.ConfigurationError):
+            transcript = Transcript.model_validate_json(json.dumps(saved))
+            transcript.add_user_message("Once more.")
+            assert agent.run_result(transcript).text == "Hi"
+
+
 @given(st.binary() | st.text(st.characters(codec=None)))
 def test_any_bytes_or_text_load_as_a_transcript_or_are_refused(data):
     with suppress(errors.TranscriptError):
