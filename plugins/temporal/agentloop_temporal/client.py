@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, cast
 
-from temporalio.client import Client, WorkflowUpdateFailedError
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowUpdateFailedError
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
@@ -31,6 +31,7 @@ from agentloop_temporal.workflow import BUSY, CLOSED, WORKFLOW_NAME
 
 # A worker that takes over a conversation replays its history within one workflow task.
 TASK_TIMEOUT = timedelta(seconds=30)
+BROKEN_OFF = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.FAILED)
 
 
 class Conversation(Generic[Output]):
@@ -118,7 +119,15 @@ class Conversation(Generic[Output]):
                 await self._handle.describe()
 
     async def _position(self) -> Position:
-        query = partial(self._handle.query, "position", result_type=RawValue)
+        async def query() -> RawValue:
+            # No worker may ever answer for a workflow that was stopped from outside.
+            if (status := (await self._handle.describe()).status) in BROKEN_OFF:
+                raise StoreError(
+                    f"The workflow of {self.id!r} is {status.name.lower()}, and cannot be read. "
+                    "Its history in Temporal shows why. Cancelling keeps a conversation readable."
+                )
+            return cast(RawValue, await self._handle.query("position", result_type=RawValue))
+
         with self._known():
             return unpack(Position, await patiently(self._handle, query))
 
@@ -136,13 +145,6 @@ class Conversation(Generic[Output]):
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-            if (await self._position()).status.state == "running":
-                stopped = StoreError(
-                    f"The workflow of {self.id!r} was terminated or failed during a run. "
-                    "To go on, start a new conversation from this error's transcript."
-                )
-                stopped.transcript = await self.transcript()
-                raise stopped from None
 
     async def _order(self, order: Order) -> None:
         position, parcel = await self._position(), Parcel(order)

@@ -57,6 +57,7 @@ class Link:
         self.events, self.ledger = Log(), Ledger()
         self.source, self.deadline = workflow.info().run_id, math.inf
         self.journal_sent = self._events_sent = self._events_heard = 0
+        self._misses = 0
         self._lost: Seat | None = None
         self._joining = asyncio.Lock()
         self._jobs: list[Job] = []
@@ -136,8 +137,9 @@ class Link:
             if job.abandoned:
                 return False
             started = not _never_started(error.cause)
-            if seat is self.seat:
+            if seat is self.seat and seat is not self._lost:
                 self._lost = seat
+                self._misses += not started
         self._events_heard = max(self._events_heard, step.events.end if started else unheard)
         return started
 
@@ -149,7 +151,8 @@ class Link:
             pack(step.model_copy(update={"session": seat.session, **times})),
             result_type=RawValue,
             task_queue=seat.queue,
-            schedule_to_start_timeout=patience,
+            # A busy worker looks like a lost one, and on a busy fleet each move adds to the load.
+            schedule_to_start_timeout=patience * 2 ** min(self._misses, 4),
             heartbeat_timeout=patience,
             start_to_close_timeout=UNBOUNDED,
             retry_policy=RetryPolicy(maximum_attempts=1),

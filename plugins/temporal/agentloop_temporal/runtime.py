@@ -5,6 +5,7 @@ replay: all that the loop knows of them came from a worker, and is in the histor
 """
 
 # ruff: noqa: D102
+import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import aclosing, suppress
@@ -36,6 +37,9 @@ from agentloop_temporal import logs
 from agentloop_temporal.faults import Fault, WorkerLost
 from agentloop_temporal.link import MOST_TRIES, Job, Link, checked
 from agentloop_temporal.records import Brief, Findings, Note, Order, Reply, Suspension, Task
+
+LOST = "The worker that was calling the model was lost."
+LATE = "The model did not answer before the deadline."
 
 Steps = AsyncGenerator[events.Step, None]
 
@@ -70,8 +74,8 @@ class _RemoteTools(Mapping[str, AnyTool]):
 
 
 class _ToolJob:
-    def __init__(self, job: Job, call: ToolCallPart) -> None:
-        self._job, self._call, self._began = job, call, workflow.time()
+    def __init__(self, job: Job, call: ToolCallPart, now: Callable[[], float]) -> None:
+        self._job, self._call, self._now, self._began = job, call, now, now()
 
     def cancel(self) -> bool:
         self._job.cancel()
@@ -86,7 +90,7 @@ class _ToolJob:
     def result(self) -> tuple[ToolResultPart, float]:
         if self._job.reply and (outcome := checked(self._job).result):
             return outcome
-        return ToolResultPart.failure(self._call, OUTCOME_UNKNOWN), workflow.time() - self._began
+        return ToolResultPart.failure(self._call, OUTCOME_UNKNOWN), self._now() - self._began
 
 
 class WorkflowRuntime:
@@ -107,6 +111,9 @@ class WorkflowRuntime:
         self._link, self._cancelled, self._crowded = link, cancelled, crowded
         self._refusal, self._findings = joined.error, joined.findings or Findings()
         self._estimate: float | None = None
+        # The workflow's clock, also when the garbage collector closes the loop after a shutdown.
+        self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.Task[None] | None = None
         # Stopping and restarting the loop for continue-as-new is no end or start of the run.
         self._unspoken: set[type] = {events.RequestPrepared}  # a worker announces this itself
 
@@ -128,7 +135,12 @@ class WorkflowRuntime:
         output = OutputSpec(brief.output, self._check_answer) if brief.output else None
         self.run = Run(plan, self, seat.context, transcript, link.ledger, output=output, **state)
         link.deadline = self.run.deadline
+        if link.deadline < math.inf:  # one timer, where each wait would set and cancel its own
+            self._alarm = asyncio.create_task(workflow.sleep(self._seconds_until(link.deadline)))
         return self.run
+
+    def _seconds_until(self, deadline: float) -> float:
+        return max(deadline - self.now(), 0) + 0.001  # timers are rounded to milliseconds
 
     def _check_call(self, call: ToolCallPart) -> Json:
         if (problem := self._findings.calls.get(logs.fingerprint(call))) is not None:
@@ -140,7 +152,7 @@ class WorkflowRuntime:
             raise OutputInvalid(self._findings.answer)
 
     def now(self) -> float:
-        return workflow.time()
+        return self._loop.time()
 
     def new_id(self) -> str:
         return workflow.uuid4().hex
@@ -162,7 +174,9 @@ class WorkflowRuntime:
     async def close(
         self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
     ) -> None:
-        """The workflow writes the outcome."""
+        """Stop the timer. The workflow writes the outcome."""
+        if self._alarm:
+            self._alarm.cancel()
 
     async def notify(self, *news: events.Event) -> None:
         """Queue the events. They travel with the next step, or alone if the loop waits first."""
@@ -217,11 +231,11 @@ class WorkflowRuntime:
             if job.reply:
                 yield self._response(checked(job))
                 return
-            if resume_at is None:  # it was lost during an attempt, and not between two
+            if resume_at is None:  # an attempt was under way, and not the wait between two
                 losses += 1
-                error = WorkerLost("The worker that was calling the model was lost.")
+                error = WorkerLost(LOST) if job.done else ProviderTimeout(LATE)
                 log.append(AttemptRecord.failure(len(log) + 1, error))
-                if losses == MOST_TRIES:
+                if losses == MOST_TRIES or not job.done:
                     error.attempt_log = tuple(log)
                     raise error
                 yield events.RetryScheduled(log[-1], error)
@@ -229,12 +243,12 @@ class WorkflowRuntime:
             yield events.AttemptStarted()
 
     async def _retries(self, job: Job, key: str) -> Steps:
-        """Follow one worker's attempts at a model call, until it is done or lost."""
+        """Follow one worker's attempts at a model call, until they end or the run's time does."""
         inbox = self._link.inbox
         try:
             while not job.done or key in inbox:
                 if not await self._until(lambda: job.done or key in inbox, self.run.deadline):
-                    raise ProviderTimeout("The model did not answer before the deadline.")
+                    return
                 for line in inbox.pop(key, b"").splitlines():
                     if failed := Note.model_validate_json(line).failed:
                         attempt, fault = failed
@@ -254,7 +268,8 @@ class WorkflowRuntime:
         sharing = min(len(self.run.transcript.pending_tool_calls()), MOST_AT_ONCE)
         room = (self._link.journal.room - logs.ROOM_FOR_A_REPLY_BYTES) // sharing
         task, tries = Task(call_id=call.id, room=room), MOST_TRIES if tool.idempotent else 1
-        return _ToolJob(self._link.start("tool", task, tries=tries, deadline=deadline), call)
+        job = self._link.start("tool", task, tries=tries, deadline=deadline)
+        return _ToolJob(job, call, self.now)
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
         await self._until(lambda: any(job.done for job in jobs), deadline)
@@ -263,14 +278,14 @@ class WorkflowRuntime:
         """Wait for a condition. False if time ran out; raises if the run is cancelled first."""
         while not condition():
             self.check()
-            if (left := deadline - self.now()) <= 0:
+            if self.now() >= deadline:
                 return False
             if self._link.has_news:
                 self._link.start("notify", Task(), tries=1)
             with suppress(TimeoutError):
                 await workflow.wait_condition(
-                    lambda: bool(condition()) or self._cancelled(),
-                    timeout=None if left == math.inf else left + 0.001,  # timers round to 1 ms
+                    lambda: bool(condition()) or self._cancelled() or self.now() >= deadline,
+                    timeout=self._seconds_until(deadline) if deadline < self.run.deadline else None,
                 )
         return True
 

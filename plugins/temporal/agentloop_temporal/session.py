@@ -154,7 +154,11 @@ class Session:
         request = self._prepared or await runtime.prepare_request(self._request(step))
         self._prepared, self._sent = None, request
         await runtime.notify(events.RequestPrepared(request))
-        flow = attempts(self._agent.client, request, call, lambda _: None, step.task.attempts)
+        client, earlier = self._agent.client, step.task.attempts
+        if earlier:  # this only continues their log: the client's own retries stay the only ones
+            flow = attempts(client, request, call, lambda _: None, earlier)
+        else:
+            flow = client.ask(request, call)
         async with aclosing(flow):
             async for event in flow:
                 if isinstance(event, ModelResponse):

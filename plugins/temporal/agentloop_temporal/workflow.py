@@ -43,6 +43,7 @@ WORKFLOW_NAME = "agentloop.conversation"
 CLOSED = "The conversation is closed. To go on, start a new one from its transcript."
 BUSY = "A run is under way in this conversation. Wait for its result, or cancel it."
 
+# These decide when to continue as new, so a change to them needs `workflow.patched`.
 FEWEST_EVENTS = 2_000
 MOST_EVENTS = 20_000
 MOST_GROWTH_BYTES = 12_000_000

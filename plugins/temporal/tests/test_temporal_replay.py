@@ -1,0 +1,87 @@
+"""Histories that an earlier version wrote must replay, or an upgrade would strand conversations.
+
+The files in histories/ are never rewritten. To add one for a new release, run this file's tests
+with RECORD_HISTORY set to its name.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+from agentloop_temporal import ConversationWorkflow
+from scenes import add
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer
+from temporalio.workflow import NondeterminismError
+
+from agentloop import Agent, ApprovalRequired, Deny, hookimpl, tool
+from agentloop.errors import ContextLengthExceeded, RateLimited
+from agentloop.loop import batch
+from agentloop.retry import Retrying
+from agentloop.testing import FakeClient, call
+
+pytestmark = [pytest.mark.temporal, pytest.mark.timeout(360)]
+
+FOLDER = Path(__file__).with_name("histories")
+STORED = sorted(FOLDER.glob("*.json"))
+
+
+class EveryKind:
+    @hookimpl
+    def prepare_request(self):
+        return None
+
+    @hookimpl
+    def before_tool(self, call):
+        return Deny("No zeros.") if 0 in call.arguments.values() else None
+
+    @hookimpl
+    def recover(self):
+        return True
+
+    @hookimpl
+    def on_tool_end(self):
+        return None
+
+
+async def replay(text):
+    history = WorkflowHistory.from_json("recorded", text)
+    await Replayer(workflows=[ConversationWorkflow]).replay_workflow(history)
+
+
+async def test_a_new_history_replays(fleet):
+    client = FakeClient(
+        RateLimited("Slow down.", retry_after=0.01),
+        [call("add", a=1, b=1), call("add", a=1, b=2), call("add", a=0, b=0), call("add")],
+        ContextLengthExceeded("Too long."),
+        refund := call("refund", a=2, b=2),
+        "Done.",
+        "Bye.",
+    )
+    tools = [add, tool(add, name="refund", needs_approval=True, timeout_seconds=60)]
+    agent = Agent(tools, client=Retrying(client), name="a", hooks=[EveryKind()])
+    async with fleet.serving(agent) as conversations:
+        conversation = await conversations.start("a", "Go")
+        with pytest.raises(ApprovalRequired):
+            await conversation.result()
+        await conversation.resume({refund.id: True})
+        await conversation.result()
+        await conversation.send("Thanks")
+        await conversation.close()
+        await fleet.client.get_workflow_handle(conversation.id).result()
+    (history,) = await fleet.histories(conversation)
+    await replay(history.to_json())
+    if name := os.environ.get("RECORD_HISTORY"):
+        with (FOLDER / f"{name}.json").open("x") as file:
+            file.write(history.to_json() + "\n")
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+async def test_a_stored_history_replays(file):
+    await replay(file.read_text())
+
+
+async def test_a_change_to_the_order_of_the_loops_steps_is_caught(monkeypatch):
+    monkeypatch.setattr(batch, "MOST_AT_ONCE", 1)
+    with pytest.raises(NondeterminismError):
+        await replay(STORED[0].read_text())
