@@ -1,5 +1,8 @@
 """The answers to "may this call run?", from a `before_tool` hook or from a person."""
 
+from collections.abc import Collection, Mapping
+
+from agentloop.errors import ConfigurationError
 from agentloop.record import Record
 
 
@@ -21,3 +24,13 @@ class Deny(Record):
 
 
 Verdict = Allow | Ask | Deny
+
+
+def check_decisions(decisions: Mapping[str, object], pending: Collection[str]) -> None:
+    """Raise unless each decision is a valid one, on one of the pending calls."""
+    for call_id, decision in decisions.items():
+        if call_id not in pending:
+            waiting = ", ".join(pending) or "none"
+            raise ConfigurationError(f"No call {call_id!r} is waiting (waiting: {waiting}).")
+        if not isinstance(decision, bool | Deny):
+            raise ConfigurationError(f"The decision on {call_id!r} must be True, False or Deny().")

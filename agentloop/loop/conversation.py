@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from agentloop.decisions import Deny
+from agentloop.decisions import check_decisions
 from agentloop.errors import (
     ApprovalRequired,
-    ConfigurationError,
     LoopBudgetExceeded,
     OutputInvalid,
     ProviderError,
@@ -65,12 +64,7 @@ async def _open(run: Run) -> None:
     run.transcript.check_invariants()
     await run.runtime.open(run.transcript)
     pending = [] if run.prompt else [call.id for call in run.transcript.pending_tool_calls()]
-    for call_id, decision in run.decisions.items():
-        if call_id not in pending:
-            waiting = ", ".join(pending) or "none"
-            raise ConfigurationError(f"No call {call_id!r} is waiting (waiting: {waiting}).")
-        if not isinstance(decision, bool | Deny):
-            raise ConfigurationError(f"The decision on {call_id!r} must be True, False or Deny().")
+    check_decisions(run.decisions, pending)
     if run.prompt:
         for result in run.transcript.closing_results():
             run.record(result)
