@@ -66,6 +66,15 @@ class OpenTelemetry:
         # By the identity of the context, because two runs can have equal ones.
         self._runs: dict[int, _Run] = {}
 
+    def _run(self, context: Context) -> _Run:
+        """Any event may be a run's first here, since a run can move between workers."""
+        if id(context) not in self._runs:
+            whole = self._begin("invoke_agent", context.agent_name, context, {})
+            whole.set({"agentloop.correlation_id": context.correlation_id})
+            whole.set({"agentloop.parent_id": context.parent_id})
+            self._runs[id(context)] = _Run(context, whole)
+        return self._runs[id(context)]
+
     def _begin(
         self, operation: str, subject: str | None, context: Context, labels: Attributes
     ) -> _Operation:
@@ -96,15 +105,13 @@ class OpenTelemetry:
     @hookimpl
     def on_conversation_start(self, context: Context) -> None:
         """Open the run's span, under the caller's."""
-        whole = self._begin("invoke_agent", context.agent_name, context, {})
-        self._runs[id(context)] = _Run(context, whole)
-        whole.set({"agentloop.correlation_id": context.correlation_id})
-        whole.set({"agentloop.parent_id": context.parent_id})
+        self._run(context)
 
     @hookimpl
     def on_request(self, request: ModelRequest, context: Context) -> None:
         """Open a span for the call, with all of its attempts."""
-        chat = self._runs[id(context)].chat = self._begin("chat", context.model, context, {})
+        run = self._run(context)
+        chat = run.chat = self._begin("chat", context.model, context, {})
         chat.set(attributes.of_request(request))
         newest = request.messages[-1]
         sent = attributes.as_messages(self._show(newest.content), role=newest.role)
@@ -114,7 +121,7 @@ class OpenTelemetry:
     @hookimpl
     def on_retry(self, attempt: AttemptRecord, error: Exception, context: Context) -> None:
         """Add an event to the call's span."""
-        if chat := self._runs[id(context)].chat:
+        if chat := self._run(context).chat:
             facts = attributes.of_attempt(attempt) | {"error.message": self._show(error)}
             chat.note("agentloop.retry", facts | {"agentloop.wait_seconds": attempt.wait_seconds})
 
@@ -127,7 +134,7 @@ class OpenTelemetry:
         context: Context,
     ) -> None:
         """End the call's span."""
-        run, reason = self._runs[id(context)], response.stop_reason.value
+        run, reason = self._run(context), response.stop_reason.value
         if (chat := run.chat) is None:
             return
         # After a fallback, the reply comes from another provider than the one first asked.
@@ -145,7 +152,7 @@ class OpenTelemetry:
     @hookimpl
     def on_model_error(self, error: Exception, context: Context) -> None:
         """End the call's span as failed."""
-        run = self._runs[id(context)]
+        run = self._run(context)
         if chat := run.chat:
             last = last_attempt(error)
             chat.set(attributes.of_attempt(last) | {"error.message": self._show(error)})
@@ -155,7 +162,8 @@ class OpenTelemetry:
     @hookimpl
     def on_tool_start(self, call: ToolCallPart, context: Context) -> None:
         """Open the tool's span."""
-        self._runs[id(context)].tools[call.id] = self._begin_tool(call, call.tool_name, context)
+        run = self._run(context)
+        run.tools[call.id] = self._begin_tool(call, call.tool_name, context)
 
     @hookimpl
     def around_tool(self, call: ToolCallPart, context: Context) -> AbstractContextManager[object]:
@@ -169,7 +177,7 @@ class OpenTelemetry:
         self, call: ToolCallPart, result: ToolResultPart, known: bool, context: Context
     ) -> None:
         """End the tool's span. A call that was turned down gets an empty one."""
-        started = self._runs[id(context)].tools.pop(call.id, None)
+        started = self._run(context).tools.pop(call.id, None)
         tool = started or self._begin_tool(call, call.tool_name if known else UNKNOWN_TOOL, context)
         tool.set({"gen_ai.tool.call.result": self._show(result.content)})
         self._end(tool, ("tool_error" if started else "not_run") if result.is_error else None)
@@ -177,7 +185,7 @@ class OpenTelemetry:
     @hookimpl
     def on_stall(self, tool_name: str, count: int, context: Context) -> None:
         """Add an event to the run's span, and count it."""
-        whole, tool = self._runs[id(context)].whole, {"gen_ai.tool.name": tool_name}
+        whole, tool = self._run(context).whole, {"gen_ai.tool.name": tool_name}
         whole.note("agentloop.stall", tool | {"agentloop.count": count})
         self._instruments.stalls.add(1, whole.labels | tool)
 
@@ -185,12 +193,13 @@ class OpenTelemetry:
     def on_budget_warning(self, kind: str, used: float, limit: float, context: Context) -> None:
         """Add an event to the run's span."""
         facts = {"agentloop.budget": kind, "agentloop.used": used, "agentloop.limit": limit}
-        self._runs[id(context)].whole.note("agentloop.budget_warning", facts)
+        self._run(context).whole.note("agentloop.budget_warning", facts)
 
     @hookimpl
     def on_conversation_end(self, summary: ConversationSummary, context: Context) -> None:
         """End every span that is still open, and forget the run."""
-        run, status = self._runs.pop(id(context)), summary.status
+        run, status = self._run(context), summary.status
+        del self._runs[id(context)]
         for unfinished in filter(None, (run.chat, *run.tools.values())):
             self._end(unfinished, "interrupted")
         run.whole.set(attributes.of_summary(summary))

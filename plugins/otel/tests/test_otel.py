@@ -208,3 +208,11 @@ def test_content_is_exported_only_through_redact(mode, seen, redact):
 def test_by_name_it_works_without_an_sdk_being_set_up(mode):
     client = FakeClient(call("add", a=1, b=2), "Three")
     assert mode.run(Agent([add], client=client, hooks=["otel"])).text == "Three"
+
+
+def test_a_run_whose_start_another_worker_heard_still_has_its_spans(seen):
+    summary = Agent(client=FakeClient("Hi."), name="moved").run_result("Hello").summary
+    seen.hook.on_tool_start(call("add"), context=summary)
+    seen.hook.on_conversation_end(summary, context=summary)
+    tool_span, run_span = seen.ended
+    assert (run_span.name, tool_span.parent) == ("invoke_agent moved", run_span.context)
