@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import aclosing, closing, suppress
 from contextvars import copy_context
-from queue import Empty, SimpleQueue
+from threading import Lock
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from agentloop import workers
@@ -200,7 +200,8 @@ class BlockingWaiter(Waiter):
     blocking = True
 
     def __init__(self, loop: AbstractEventLoop | None = None) -> None:
-        self._signals: SimpleQueue[None] = SimpleQueue()
+        # Not a SimpleQueue: in CPython 3.11, its `get` can miss a short timeout and never return.
+        self._asleep = Lock()
         self._loop = loop
 
     def event_loop(self) -> AbstractEventLoop:
@@ -210,13 +211,12 @@ class BlockingWaiter(Waiter):
 
     def wake(self) -> None:
         """Unblock the waiting thread."""
-        self._signals.put(None)
+        with suppress(RuntimeError):  # already woken
+            self._asleep.release()
 
     async def _pause(self, seconds: float) -> None:
-        try:  # in short steps, because on Windows Ctrl-C cannot interrupt a lock
-            self._signals.get(timeout=min(seconds, 0.5))
-        except Empty:
-            return
+        # In short steps, because on Windows Ctrl-C cannot interrupt a lock.
+        self._asleep.acquire(timeout=min(seconds, 0.5))
 
     def _on_loop(self, callback: Callable[[AbstractEventLoop], None]) -> None:
         loop = self.event_loop()
