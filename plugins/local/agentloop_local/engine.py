@@ -147,7 +147,7 @@ class Engine:
         self._loaded().generate(prompt, config, _streamer(self._tokenizer, task, report, stopped))
 
     def _grammar(self, forms: tuple[Form, ...]) -> Any:
-        """A schema with a feature that grammars lack, such as lookahead, allows any object."""
+        """A schema with a feature that grammars lack, such as lookbehind, allows any object."""
         import numpy as np
 
         genai = _runtime()
