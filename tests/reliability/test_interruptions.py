@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from functools import partial
 from itertools import count, product
 from random import Random
@@ -18,7 +19,7 @@ from scenes import chat_env, results
 from agentloop import Agent, ApprovalRequired, Settings, Transcript, build_client, hookimpl
 from agentloop.errors import LoopBudgetExceeded, StoreError
 from agentloop.testing import MODES, Reply
-from agentloop.transcript import OUTCOME_UNKNOWN, final_text
+from agentloop.transcript import OUTCOME_UNKNOWN, Message, final_text
 
 from . import shop
 
@@ -310,14 +311,23 @@ class Signalled(Attempt):
             if self.instants == self.instant:
                 signal.raise_signal(signal.SIGINT)
 
-    def run(self, agent, start, **options):
+    @contextmanager
+    def _profiled(self):
         gc.disable()  # Python drops an exception that is raised in a finaliser
         sys.setprofile(self._profile)
         try:
-            super().run(agent, start, **options)
+            yield
         finally:
             sys.setprofile(None)
             gc.enable()
+
+    def _sync(self, *arguments):
+        with self._profiled():
+            super()._sync(*arguments)
+
+    async def _async(self, *arguments):
+        with self._profiled():
+            await super()._async(*arguments)
 
 
 # A socket or coroutine that is changing hands at that instant is left to the garbage collector.
@@ -331,6 +341,9 @@ def test_ctrl_c_at_any_instant_leaves_a_conversation_that_finishes(world, signal
         instants[mode] = whole.instants
     for random in map(Random, range(signals)):
         conversation, mode = Conversation(world, plan, random), random.choice(MODES)
+        # Ctrl-C can come as the call returns, so only a transcript of one's own is sure to be kept.
+        prompt = Message.from_prompt(shop.prompt_for(conversation.name, plan))
+        conversation.saved = Transcript(messages=[prompt]).model_dump_json()
         conversation.run(attempt := Signalled(world, mode, random.randrange(instants[mode]) + 1))
         assert len(attempt.summaries) <= 1
         conversation.finish(exact=False)

@@ -22,6 +22,7 @@ from scenes import chat_agent, results
 
 from agentloop.errors import ProviderError
 from agentloop.testing import Mode
+from agentloop.waiting import BlockingWaiter, drive
 
 from . import shop
 
@@ -145,3 +146,17 @@ def test_a_crowd_gets_its_own_answers_and_nothing_piles_up(
     assert max(each.threads for each in footprints) <= before.threads + at_once * MOST_CALLS + 2
     assert max(each.descriptors for each in footprints) <= before.descriptors + at_once + 12
     assert footprints[-1].blocks - footprints[1].blocks < at_once * 100
+
+
+@pytest.mark.soak
+def test_a_wait_that_runs_out_as_it_begins_still_ends(monkeypatch):
+    def nap():
+        for _ in range(100_000):  # the race is lost about once in 10,000
+            ready = iter([False, True]).__next__
+            drive(BlockingWaiter().until(ready, deadline=1e-6))
+
+    monkeypatch.setattr("agentloop.waiting.time", SimpleNamespace(monotonic=lambda: 0.0))
+    napper = threading.Thread(target=nap, daemon=True)
+    napper.start()
+    napper.join(100)
+    assert not napper.is_alive()

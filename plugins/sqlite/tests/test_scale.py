@@ -1,6 +1,8 @@
 """The timings in the guide. Each is printed for a store, and for one ten times its size."""
 
+import sqlite3
 import time
+from contextlib import closing
 from statistics import median
 
 import pytest
@@ -13,11 +15,25 @@ from agentloop.transcript import Message, ToolResultPart, ToolStart
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
+# Real runs would sync the disk 500,000 times to fill the store.
+COPIES = """
+BEGIN;
+WITH RECURSIVE ids (n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM ids WHERE n + 1 < {size})
+INSERT INTO conversations
+    (id, correlation_id, provider, model, status, checksum, created_at, updated_at)
+SELECT n, n % 1000, provider, model, status, checksum, created_at, updated_at
+FROM ids, conversations WHERE number = 1;
+CREATE TEMP TABLE copies AS SELECT number FROM conversations ORDER BY 1 DESC LIMIT {size} - {first};
+INSERT INTO entries (conversation, kind, body)
+SELECT number, kind, body FROM copies, entries WHERE conversation = 1 ORDER BY number, position;
+INSERT INTO summaries (conversation, body)
+SELECT number, body FROM copies, summaries WHERE conversation = 1;
+COMMIT;
+"""
 
-def context(name, **fields):
-    return ConversationContext(
-        conversation_id=name, provider="p", model="m", iteration_limit=1, **fields
-    )
+
+def context(name):
+    return ConversationContext(conversation_id=name, provider="p", model="m", iteration_limit=1)
 
 
 def report(label, action, times=50):
@@ -34,13 +50,13 @@ def test_many_conversations(store):
         agent = Agent([add], client=FakeClient(call("add", a=1, b=2), "3"), store=store)
         agent.run("1 + 2?", conversation_id=f"probe {number}")
 
-    for first, size in (0, 10_000), (10_000, 100_000):
-        for number in range(first, size):
-            claim = store.claim(facts := context(str(number), correlation_id=str(number % 1000)))
-            claim.append([Message.from_prompt("Hello")])
-            claim.release(ConversationSummary(**vars(facts), status="completed"))
+    run("original")
+    for first, size in (1, 10_000), (10_000, 100_000):
+        with closing(sqlite3.connect(store.path)) as connection:
+            connection.executescript(COPIES.format(first=first, size=size))
         (middle,) = store.conversations(limit=size // 2)[-1:]
         assert middle.id == str(size // 2)
+        assert store.load(middle.id) == store.load("probe original")
         print(f"\n{size} conversations")
         report("run with one tool call", run)
         report("load", lambda number: store.load(f"probe {number}"))
