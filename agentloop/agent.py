@@ -99,6 +99,7 @@ class Agent:
             raise ConfigurationError("tools must be a list of functions.")
         offered = list(tools)
         local = by_name(each for each in offered if not isinstance(each, HostedTool))
+        Message.model_rebuild()  # first, so that the models which hold messages reuse its schema
         template = ModelRequest(
             **vars(model_options) if model_options else {},
             messages=(),

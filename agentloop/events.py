@@ -10,54 +10,65 @@ from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.transcript import ToolCallPart, ToolResultPart
 
 
-@dataclass(frozen=True)
-class ConversationStarted:
+class _Event:
+    """Shared, because generating these methods for each event would slow every start."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+@dataclass(eq=False, repr=False)
+class ConversationStarted(_Event):
     """The first event of a run."""
 
     context: ConversationContext
 
 
-@dataclass(frozen=True)
-class RequestPrepared:
+@dataclass(eq=False, repr=False)
+class RequestPrepared(_Event):
     """This request, as the `prepare_request` hooks left it, is sent next."""
 
     request: ModelRequest
 
 
-@dataclass(frozen=True)
-class TextDelta:
+@dataclass(eq=False, repr=False)
+class TextDelta(_Event):
     """The next piece of the reply's text."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class ThinkingDelta:
+@dataclass(eq=False, repr=False)
+class ThinkingDelta(_Event):
     """The next piece of the model's reasoning."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class DeltasDiscarded:
+@dataclass(eq=False, repr=False)
+class DeltasDiscarded(_Event):
     """Drop the deltas shown for the current request: that reply will not be used."""
 
 
-@dataclass(frozen=True)
-class RetryScheduled:
+@dataclass(eq=False, repr=False)
+class RetryScheduled(_Event):
     """An attempt failed, and another follows after `attempt.wait_seconds`."""
 
     attempt: AttemptRecord
     error: ProviderError
 
 
-@dataclass(frozen=True)
-class AttemptStarted:
+@dataclass(eq=False, repr=False)
+class AttemptStarted(_Event):
     """A client tells the loop that a retry is now under way. Streams and hooks never see it."""
 
 
-@dataclass(frozen=True)
-class ResponseReceived:
+@dataclass(eq=False, repr=False)
+class ResponseReceived(_Event):
     """The model replied. A `discarded` reply was cut off, and is not in the transcript."""
 
     response: ModelResponse
@@ -65,22 +76,22 @@ class ResponseReceived:
     estimated_cost_usd: float | None = None
 
 
-@dataclass(frozen=True)
-class ModelFailed:
+@dataclass(eq=False, repr=False)
+class ModelFailed(_Event):
     """A model call failed, after any retries."""
 
     error: Exception
 
 
-@dataclass(frozen=True)
-class ToolStarted:
+@dataclass(eq=False, repr=False)
+class ToolStarted(_Event):
     """A call has passed every check, and runs next."""
 
     call: ToolCallPart
 
 
-@dataclass(frozen=True)
-class ToolFinished:
+@dataclass(eq=False, repr=False)
+class ToolFinished(_Event):
     """A call has its result. One that was invalid or denied finishes without having started.
 
     `known` is false if the model made the tool's name up.
@@ -92,16 +103,16 @@ class ToolFinished:
     known: bool = True
 
 
-@dataclass(frozen=True)
-class StallDetected:
+@dataclass(eq=False, repr=False)
+class StallDetected(_Event):
     """The model has asked for the same call `count` times."""
 
     tool_name: str
     count: int
 
 
-@dataclass(frozen=True)
-class BudgetWarned:
+@dataclass(eq=False, repr=False)
+class BudgetWarned(_Event):
     """The run has passed a `warn_at` fraction of its iterations, or of its time in seconds."""
 
     kind: Literal["iterations", "time"]
@@ -109,8 +120,8 @@ class BudgetWarned:
     limit: float
 
 
-@dataclass(frozen=True)
-class ConversationEnded:
+@dataclass(eq=False, repr=False)
+class ConversationEnded(_Event):
     """The last event. When a run raises, hooks get it and the stream raises in its place."""
 
     summary: ConversationSummary

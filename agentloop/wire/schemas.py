@@ -5,7 +5,8 @@ is dropped and no optional property becomes required: such a schema is sent as i
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
 
 from agentloop.record import Json
 
@@ -15,8 +16,7 @@ _NOTES = {"default", "examples", "deprecated", "readOnly", "writeOnly", "$commen
 _SAY_WHAT_FITS = {"type", "anyOf", "allOf", "$ref", "enum", "const"}
 
 
-@dataclass(frozen=True)
-class StrictRules:
+class StrictRules(NamedTuple):
     """What one vendor's strict mode accepts, beyond types, objects, lists, enums and `anyOf`.
 
     Attributes:
@@ -29,7 +29,7 @@ class StrictRules:
     """
 
     keywords: Collection[str] = ()
-    values: Mapping[str, Collection[object]] = field(default_factory=dict)
+    values: Mapping[str, Collection[object]] = MappingProxyType({})
     optional_properties: bool = False
     recursion: bool = False
     most_levels: int = 10

@@ -1,8 +1,9 @@
 """A TCP connection whose every wait ends by a given time, and its blocking form."""
 
-import selectors
+import select
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
@@ -35,9 +36,11 @@ class Link(Protocol):
 
 def is_readable(descriptor: int) -> bool:
     """Whether a socket has bytes, or its end, waiting."""
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
-        selector.register(descriptor, selectors.EVENT_READ)
-        return bool(selector.select(0))
+    if sys.platform == "win32":  # elsewhere, select fails on descriptors above 1023
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 class BlockingLink:

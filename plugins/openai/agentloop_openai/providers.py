@@ -41,7 +41,7 @@ def openai(settings: Settings) -> WireClient:
     if transport is None:  # an SDK client has an account of its own
         account = {h: settings.env[v] for v, h in _ACCOUNT_HEADERS.items() if v in settings.env}
         endpoint = replace(endpoint, headers={**endpoint.headers, **account})
-    quirks = replace(OPENAI, may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url))
+    quirks = OPENAI._replace(may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url))
     if path == CHAT_PATH:
         return FittingClient(ChatCodec(model, quirks), endpoint, settings, transport)
     endpoint = replace(endpoint, hosted_tools=frozenset(HOSTED_TOOLS))
@@ -59,7 +59,7 @@ def compatible(settings: Settings) -> WireClient:
     """Another server, with or without a key."""
     endpoint, transport = find_endpoint(settings, "compatible")
     checks = _checks_prompt(settings, "COMPATIBLE", endpoint.url)
-    quirks = replace(quirks_at(endpoint.url), may_cut_prompt=checks)
+    quirks = quirks_at(endpoint.url)._replace(may_cut_prompt=checks)
     codec = ChatCodec(settings.model or settings.require("COMPATIBLE_MODEL"), quirks)
     return FittingClient(codec, endpoint, settings, transport)
 

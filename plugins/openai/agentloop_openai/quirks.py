@@ -1,16 +1,15 @@
 """Where the servers of OpenAI's APIs differ, as data."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from agentloop.wire import Json
 from agentloop.wire.schemas import StrictRules
 
 
-@dataclass(frozen=True)
-class Quirks:
+class Quirks(NamedTuple):
     """What one server takes. The defaults suit a server about which nothing is known.
 
     Attributes:
@@ -35,8 +34,8 @@ class Quirks:
     tool_choice: bool = True
     stream_options: bool = True
     user_after_tool: bool = True
-    foreign_turn: Json = field(default_factory=dict)
-    foreign_call: Json = field(default_factory=dict)
+    foreign_turn: Mapping[str, Any] = MappingProxyType({})
+    foreign_call: Mapping[str, Any] = MappingProxyType({})
     may_cut_prompt: bool = False
 
 
@@ -78,4 +77,4 @@ def quirks_at(url: str) -> Quirks:
     parts = urlsplit(url)
     quirks = _OLLAMA if parts.port == 11434 else _BY_HOST.get(parts.hostname or "", Quirks())
     # The servers that people run themselves all constrain their output by a grammar.
-    return replace(quirks, output="grammar") if parts.scheme == "http" else quirks
+    return quirks._replace(output="grammar") if parts.scheme == "http" else quirks
