@@ -13,7 +13,7 @@ from functools import cache, reduce
 from importlib import import_module
 from operator import add, or_
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, NamedTuple
 
 from agentloop.errors import ConfigurationError, ProviderError
@@ -89,7 +89,7 @@ class Engine:
 
     def generate(self, task: Task) -> Generator[Progress | None, None, None]:
         """Yield progress, and None while there is none. Closing this stops the generation."""
-        news: SimpleQueue[Progress | Exception | None] = SimpleQueue()
+        news: Queue[Progress | Exception | None] = Queue()
         closed = threading.Event()
 
         def work() -> None:
