@@ -1,17 +1,19 @@
 """Starts and steers conversations from any process. It needs no agent, key or `deps`."""
 
+import asyncio
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, cast
 
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowUpdateFailedError
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from agentloop.decisions import Deny
+from agentloop.decisions import Deny, check_decisions
 from agentloop.errors import (
     ApprovalRequired,
     ConfigurationError,
@@ -31,6 +33,7 @@ from agentloop_temporal.workflow import BUSY, CLOSED, WORKFLOW_NAME
 
 # A worker that takes over a conversation replays its history within one workflow task.
 TASK_TIMEOUT = timedelta(seconds=30)
+POLL_SECONDS = 0.02, 2.0
 BROKEN_OFF = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.FAILED)
 
 
@@ -61,8 +64,7 @@ class Conversation(Generic[Output]):
         Raises:
             RunCancelled: The run was cancelled.
         """
-        while (position := await self._position()).status.state == "running":
-            await self._wait(position.runs)
+        position = await self._ended()
         transcript, outcome = await self._read(position)
         assert isinstance(outcome, Outcome)  # noqa: S101
         if outcome.error or outcome.summary is None:
@@ -94,12 +96,9 @@ class Conversation(Generic[Output]):
         Raises:
             ConversationBusy: A run is under way.
         """
-        for call_id, decision in (decisions or {}).items():
-            if not isinstance(decision, bool | Deny):
-                raise ConfigurationError(
-                    f"The decision on {call_id!r} must be True, False or Deny()."
-                )
-        await self._order(Order(decisions=dict(decisions or {})))
+        decisions = dict(decisions or {})
+        check_decisions(decisions, decisions)  # their kinds: the workflow knows which calls wait
+        await self._order(Order(decisions=decisions))
 
     async def cancel(self) -> None:
         """Stop the run that is under way, if any. The conversation can go on afterwards."""
@@ -136,15 +135,18 @@ class Conversation(Generic[Output]):
         lines = await read_lines(self._handle, "journal", 0, position.lines)
         return transcript, logs.apply(lines, transcript)
 
-    async def _wait(self, runs: int) -> None:
-        # Everyone who waits for one run shares one update, of which Temporal allows only a few.
-        update = partial(self._handle.execute_update, "wait", runs, id=f"wait-{runs}")
-        try:
-            with suppress(WorkflowUpdateFailedError):  # the workflow ended first
-                await patiently(self._handle, update)
-        except RPCError as error:
-            if error.status is not RPCStatusCode.NOT_FOUND:
-                raise
+    async def _ended(self) -> Position:
+        """Poll the server, which troubles no worker, and confirm once the workflow is idle."""
+        began, (least, most) = time.monotonic(), POLL_SECONDS
+        while True:
+            with self._known():
+                described = await patiently(self._handle, self._handle.describe)
+            facts = described.raw_description
+            busy = facts.pending_activities or facts.HasField("pending_workflow_task")
+            if not busy or described.status is not WorkflowExecutionStatus.RUNNING:
+                if (position := await self._position()).status.state != "running":
+                    return position
+            await asyncio.sleep(min(least + (time.monotonic() - began) / 10, most))
 
     async def _order(self, order: Order) -> None:
         position, parcel = await self._position(), Parcel(order)
@@ -152,18 +154,17 @@ class Conversation(Generic[Output]):
             raise ConversationBusy(BUSY)
         if order.prompt:
             logs.check_room(position.room, parcel.size)
-        update = partial(
-            self._handle.execute_update, "order", parcel.label, id=new_id(), result_type=RawValue
-        )
+        key = new_id()
         try:
             await parcel.post(self._handle)
-            reply = unpack(Reply, await patiently(self._handle, update))
+            await self._handle.signal("order", args=[key, parcel.label])
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
             raise ConfigurationError(CLOSED) from None
-        if reply.error:
-            raise reply.error.error()
+        receipt = partial(self._handle.query, "receipt", key, result_type=RawValue)
+        if refusal := unpack(Reply, await patiently(self._handle, receipt)).error:
+            raise refusal.error()
 
     @contextmanager
     def _known(self) -> Iterator[None]:

@@ -99,7 +99,6 @@ class Position(Record):
     """A conversation's status, and how long its journal is."""
 
     status: Status
-    runs: int
     lines: int
     room: int
 
@@ -135,6 +134,7 @@ class Handover(Record):
     seat: Seat
     position: Position
     cancelled: bool
+    receipts: dict[str, Fault | None]
 
 
 class Start(Record):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
-from temporalio.client import RPCTimeoutOrCancelledError, WorkflowHandle
+from temporalio.client import WorkflowHandle
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -87,15 +87,13 @@ def _reference(label: RawValue) -> _Reference | None:
 
 
 async def patiently(handle: Handle, ask: Callable[[], Awaitable[T]]) -> T:
-    """Ask until there is an answer: a query or an update needs a worker to be up."""
+    """Ask until there is an answer: a query needs a worker to be up."""
     while True:
         try:
             return await ask()
-        except (RPCError, RPCTimeoutOrCancelledError) as error:
-            if isinstance(error, RPCError) and error.status not in _PASSING:
+        except RPCError as error:
+            if error.status not in _PASSING:
                 raise
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError from None  # the SDK reports it as a timeout
             logger.warning("Still waiting for a worker to answer for %r: %s", handle.id, error)
             await asyncio.sleep(1)
 

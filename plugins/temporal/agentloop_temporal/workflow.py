@@ -11,6 +11,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from agentloop.decisions import check_decisions
 from agentloop.errors import (
     AgentLoopError,
     ApprovalRequired,
@@ -47,6 +48,7 @@ BUSY = "A run is under way in this conversation. Wait for its result, or cancel 
 FEWEST_EVENTS = 2_000
 MOST_EVENTS = 20_000
 MOST_GROWTH_BYTES = 12_000_000
+RECEIPTS_CARRIED = 100
 UPLOAD_TIMEOUT = timedelta(minutes=10)
 
 
@@ -61,7 +63,7 @@ class ConversationWorkflow:
         self._brief, self._handover = begun.brief, (handover := begun.handover)
         self._transcript, self._journal, self._inbox = Transcript(), logs.Log(), Inbox()
         self._link = Link(self._brief, self._journal, self._inbox)
-        self._runs = handover.position.runs if handover else 1
+        self._receipts = dict(handover.receipts) if handover else {}
         self._cancelled = bool(handover and handover.cancelled)
         self._closing = bool(handover and handover.position.status.closed)
         self._order: Order | None = None
@@ -87,6 +89,7 @@ class ConversationWorkflow:
                 seat=self._link.seat,
                 position=self._position(),
                 cancelled=self._cancelled,
+                receipts=dict(list(self._receipts.items())[-RECEIPTS_CARRIED:]),
             )
             start = pack(Start(brief=self._brief, handover=handover))
             workflow.continue_as_new(args=[start, pack(Order())])
@@ -102,7 +105,6 @@ class ConversationWorkflow:
                 break
             order, self._order = self._order, None
             await self._begin(order)
-        await workflow.wait_condition(workflow.all_handlers_finished)
 
     @property
     def _finished(self) -> bool:
@@ -188,35 +190,32 @@ class ConversationWorkflow:
         """Take no more messages, and end once nothing runs or waits."""
         self._closing = True
 
-    @workflow.update
-    def order(self, label: RawValue) -> RawValue:
-        """Begin the next run, or reply with the reason why not."""
+    # Not an update: on replay, temporalio 1.38 can accept one twice, and the workflow then hangs.
+    @workflow.signal
+    def order(self, key: str, label: RawValue) -> None:
+        """Begin the next run, or leave the reason why not in a receipt."""
         # A parcel is incomplete only if some of it went to an earlier execution, which was busy.
         order = self._inbox.take(Order, label) if self._inbox.has(label) else None
-        if refusal := self._refusal(order):
-            return pack(Reply(error=Fault.of(refusal)))
+        try:
+            self._check(order)
+        except AgentLoopError as refusal:
+            self._receipts[key] = Fault.of(refusal)
+            return
         self._order, self._outcome, self._run, self._cancelled = order, None, None, False
-        self._runs += 1
-        return pack(Reply())
+        self._receipts[key] = None
 
-    def _refusal(self, order: Order | None) -> AgentLoopError | None:
+    def _check(self, order: Order | None) -> None:
         if order is None or self._outcome is None:
-            return ConversationBusy(BUSY)
+            raise ConversationBusy(BUSY)
         if self._finished or (self._closing and order.prompt):
-            return ConfigurationError(CLOSED)
+            raise ConfigurationError(CLOSED)
         # The loop would refuse these too, but by ending a run, in place of the one that waits.
-        pending = [call.id for call in self._transcript.pending_tool_calls()]
-        if strays := sorted(order.decisions.keys() - pending):
-            waiting = ", ".join(pending) or "none"
-            return ConfigurationError(f"No call {strays[0]!r} is waiting (waiting: {waiting}).")
-        return None
+        check_decisions(order.decisions, [c.id for c in self._transcript.pending_tool_calls()])
 
-    @workflow.update
-    async def wait(self, runs: int) -> None:
-        """Return once this many runs have ended, or when the caller should ask a new execution."""
-        await workflow.wait_condition(
-            lambda: self._outcome is not None or self._runs > runs or self._moving
-        )
+    @workflow.query
+    def receipt(self, key: str) -> RawValue:
+        """Whether an order was refused, and why."""
+        return pack(Reply(error=self._receipts.get(key, Fault.of(ConversationBusy(BUSY)))))
 
     @workflow.query
     def position(self) -> RawValue:
@@ -235,7 +234,7 @@ class ConversationWorkflow:
             state = outcome.summary.status if outcome.summary else ConversationStatus.ERROR
             facts |= {"state": state, "waiting": outcome.waiting}
         status, journal = Status.model_validate(facts), self._journal
-        return Position(status=status, runs=self._runs, lines=len(journal), room=journal.room)
+        return Position(status=status, lines=len(journal), room=journal.room)
 
     @workflow.query
     def read(self, log: str, start: int, end: int, skip: int) -> bytes:

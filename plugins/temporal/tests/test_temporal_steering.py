@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 from agentloop_openai.testing import chat_reply
-from agentloop_temporal import AgentWorker, Conversations, RunCancelled, workflow
+from agentloop_temporal import AgentWorker, Conversations, RunCancelled, WorkerLost, workflow
 from pydantic import BaseModel
 from scenes import Summaries, add, chat_agent, results
 from temporalio.api.common.v1 import Payload
@@ -19,6 +19,12 @@ from agentloop.testing import FakeClient, call
 from agentloop.transcript import OUTCOME_UNKNOWN, ToolCallPart
 
 pytestmark = [pytest.mark.temporal, pytest.mark.timeout(360)]
+
+
+@pytest.fixture(autouse=True)
+def short_workflow_tasks(monkeypatch):
+    """A worker that shuts down can drop a workflow task, which then has to time out."""
+    monkeypatch.setattr("agentloop_temporal.client.TASK_TIMEOUT", timedelta(seconds=5))
 
 
 class Slow:
@@ -94,7 +100,6 @@ async def test_a_terminated_workflow_leaves_nobody_waiting(fleet):
         conversation = await conversations.start("a", "Go")
         await slow.began.wait()
         waiting = asyncio.create_task(conversation.result())
-        await asyncio.wait([waiting], timeout=2)
         await fleet.client.get_workflow_handle(conversation.id).terminate()
         with pytest.raises(StoreError, match="terminated"):
             await waiting
@@ -108,6 +113,19 @@ async def test_many_may_wait_for_one_result_and_give_up_waiting(fleet):
             await asyncio.wait_for(conversation.result(), 1)
         slow.release.set()
         assert {result.text for result in await waiting} == {"Over."}
+
+
+async def test_of_messages_sent_at_once_one_is_taken_and_the_others_are_refused(fleet):
+    async with fleet.serving(Slow().agent("Hello.", call("work"))) as conversations:
+        await (conversation := await conversations.start("a", "Go")).result()
+        sent = await asyncio.gather(*map(conversation.send, "abcde"), return_exceptions=True)
+        assert sorted(type(each).__name__ for each in sent) == ["ConversationBusy"] * 4 + [
+            "NoneType"
+        ]
+        await conversation.cancel()
+        with pytest.raises(RunCancelled) as caught:
+            await conversation.result()
+    assert caught.value.transcript.messages[2].text == "abcde"[sent.index(None)]
 
 
 async def test_closing_waits_for_approval_and_the_result_stays_readable(fleet):
@@ -165,6 +183,21 @@ async def test_a_tool_that_a_shutdown_interrupts_is_not_started_again(fleet):
     assert (results(result.transcript)[0].content, new.began.is_set()) == (OUTCOME_UNKNOWN, False)
 
 
+async def test_a_model_call_is_given_up_after_three_lost_workers(fleet):
+    conversation, client = await (await fleet.connect()).start("a", "Go"), FakeClient()
+    agent = Agent(client=client, name="a")
+    quick = {"graceful_shutdown_timeout": timedelta(), "lost_after_seconds": 2}
+    for slow in (Slow(), Slow(), Slow()):
+        client.acomplete = lambda request, slow=slow: slow.work()
+        async with fleet.serving(agent, max_cached_workflows=0, **quick):
+            await slow.began.wait()
+    async with fleet.serving(agent):
+        with pytest.raises(WorkerLost) as caught:
+            await conversation.result()
+    assert [each.error_type for each in caught.value.attempt_log] == ["WorkerLost"] * 3
+    assert caught.value.summary.error_attempts_sent == 3
+
+
 async def test_a_new_execution_gets_the_transcript_even_if_its_worker_forgot_it(fleet, monkeypatch):
     conversations, slow = await fleet.connect(), Slow()
     worker = AgentWorker(fleet.client, [slow.agent()], task_queue=fleet.queue)
@@ -211,6 +244,7 @@ async def test_no_key_header_deps_or_strangers_error_text_enters_the_history(fle
         [leak],
         {"COMPATIBLE_API_KEY": "secret-key"},
         name="a",
+        system="secret-system",
         deps="secret-deps",
         hooks=[Failing()],
         model_options=ModelOptions(extra_headers={"x-token": "secret-header"}),
