@@ -7,21 +7,19 @@ from typing import Any, Self, TypedDict, Unpack
 from agentloop.client import Call, as_client
 from agentloop.config import Settings, build_client
 from agentloop.decisions import Deny
-from agentloop.errors import ApprovalRequired, ConfigurationError, ToolError
-from agentloop.events import Event
+from agentloop.errors import ApprovalRequired, ConfigurationError, ToolError, check_types
 from agentloop.hooks import register
-from agentloop.loop import Plan, Run, converse
+from agentloop.loop import Plan, Run
 from agentloop.output import output_spec
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
+from agentloop.run_streams import AsyncRunStream, RunStream
 from agentloop.runtime import LocalRuntime, new_id
 from agentloop.scope import enclosing_scope
 from agentloop.spending import Ledger, SpendLimit
 from agentloop.store import Journal, Store
-from agentloop.streams import AsyncStream, Stream
 from agentloop.summary import (
     ConversationContext,
     ConversationResult,
-    ConversationSummary,
     Output,
     SummaryOptions,
 )
@@ -88,13 +86,18 @@ class Agent:
         spend_limit: SpendLimit | None = None,
         store: Store | None = None,
     ) -> None:
-        for label, limit in (
-            ("max_tokens", max_tokens),
-            ("max_iterations", max_iterations),
-            ("deadline_seconds", math.inf if deadline_seconds is None else deadline_seconds),
-        ):
-            if not (isinstance(limit, int | float) and limit > 0):
-                raise ConfigurationError(f"{label} must be a number above 0, not {limit!r}.")
+        _check_positive("max_tokens", max_tokens, int)
+        _check_positive("max_iterations", max_iterations, int)
+        if deadline_seconds is not None:
+            _check_positive("deadline_seconds", deadline_seconds, int | float)
+        check_types(
+            system=(system, str),
+            name=(name, str),
+            summary_options=(summary_options, SummaryOptions),
+            model_options=(model_options, ModelOptions),
+            spend_limit=(spend_limit, SpendLimit),
+            store=(store, Store),
+        )
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise ConfigurationError("tools must be a list of functions.")
         offered = list(tools)
@@ -158,15 +161,25 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> ConversationResult[Output]:
         """Answer a prompt, and return the text, typed output, transcript and summary."""
-        return drive(_finish(self._begin(prompt, BlockingWaiter(), False, output_type, **options)))
+        run = self._begin(prompt, BlockingWaiter(), False, output_type, **options)
+        return drive(RunStream[Output](run).finish())
 
     def converse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
     ) -> Transcript:
         """Go on from a transcript, which is extended in place and returned."""
-        return self.run_result(transcript, output_type=output_type, **options).transcript
+        return self.converse_result(transcript, output_type=output_type, **options).transcript
 
-    converse_result = run_result
+    def converse_result(
+        self,
+        transcript: Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> ConversationResult[Output]:
+        """Go on from a transcript, and return the whole result."""
+        check_types(transcript=(transcript, Transcript))
+        return self.run_result(transcript, output_type=output_type, **options)
 
     def stream(
         self,
@@ -174,7 +187,7 @@ class Agent:
         *,
         output_type: type[Output] | None = None,
         **options: Unpack[RunOptions],
-    ) -> "RunStream[Output]":
+    ) -> RunStream[Output]:
         """Iterate over a run's events, inside `with`. Afterwards it has the `result`."""
         return RunStream(self._begin(prompt, BlockingWaiter(), True, output_type, **options))
 
@@ -192,15 +205,26 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> ConversationResult[Output]:
         """The same as `run_result`, in async code."""
-        return await _finish(self._begin(prompt, AsyncioWaiter(), False, output_type, **options))
+        run = self._begin(prompt, AsyncioWaiter(), False, output_type, **options)
+        return await AsyncRunStream[Output](run).finish()
 
     async def aconverse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
     ) -> Transcript:
         """The same as `converse`, in async code."""
-        return (await self.arun_result(transcript, output_type=output_type, **options)).transcript
+        result = await self.aconverse_result(transcript, output_type=output_type, **options)
+        return result.transcript
 
-    aconverse_result = arun_result
+    async def aconverse_result(
+        self,
+        transcript: Transcript,
+        *,
+        output_type: type[Output] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> ConversationResult[Output]:
+        """The same as `converse_result`, in async code."""
+        check_types(transcript=(transcript, Transcript))
+        return await self.arun_result(transcript, output_type=output_type, **options)
 
     def astream(
         self,
@@ -208,7 +232,7 @@ class Agent:
         *,
         output_type: type[Output] | None = None,
         **options: Unpack[RunOptions],
-    ) -> "AsyncRunStream[Output]":
+    ) -> AsyncRunStream[Output]:
         """The same as `stream`, inside `async with`."""
         return AsyncRunStream(self._begin(prompt, AsyncioWaiter(), True, output_type, **options))
 
@@ -270,6 +294,11 @@ class Agent:
             raise ConfigurationError(
                 f"The tool {self._needing_deps[0]} takes deps: pass deps= to the agent or the run."
             )
+        check_types(
+            conversation_id=(conversation_id, str),
+            correlation_id=(correlation_id, str),
+            parent_id=(parent_id, str),
+        )
         seconds, parent = self.deadline_seconds or math.inf, enclosing_scope()
         if parent:
             seconds = min(seconds, parent.seconds_left)
@@ -299,7 +328,12 @@ class Agent:
         deps: object = None,
         hooks: Iterable[object] = (),
         decisions: Mapping[str, bool | Deny] | None = None,
+        **unknown: object,
     ) -> Run:
+        if unknown:
+            known = ", ".join(["output_type", *RunOptions.__annotations__])
+            raise TypeError(f"A run takes {known}, but not {min(unknown)}. Is it the agent's?")
+        check_types(decisions=(decisions, Mapping))
         if decisions and self.store is not None and not conversation_id:
             raise ConfigurationError(
                 "With a store, decisions need the conversation_id of the run that waits. "
@@ -328,41 +362,10 @@ class Agent:
         return run
 
 
-async def _finish(run: Run) -> ConversationResult[Any]:
-    async with AsyncRunStream(run) as stream:
-        async for _ in stream:
-            pass
-    return stream.result
-
-
-class _Progress:
-    _run: Run
-
-    @property
-    def transcript(self) -> Transcript:
-        """The conversation so far. It can be continued even if the stream was left early."""
-        return self._run.transcript
-
-    @property
-    def summary(self) -> ConversationSummary | None:
-        """The summary, once the run has ended in any way."""
-        return self._run.summary
-
-
-class RunStream(_Progress, Stream[Event, ConversationResult[Output]]):
-    """The events of a run."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        super().__init__(converse(run), lambda: run.result)
-
-
-class AsyncRunStream(_Progress, AsyncStream[Event, ConversationResult[Output]]):
-    """The events of an async run."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        super().__init__(converse(run), lambda: run.result)
+def _check_positive(name: str, value: Any, kind: Any) -> None:
+    if not (isinstance(value, kind) and value > 0):
+        number = "whole number" if kind is int else "number"
+        raise ConfigurationError(f"{name} must be a {number} above 0, not {value!r}.")
 
 
 def run_conversation_result(
@@ -371,4 +374,4 @@ def run_conversation_result(
     """Go on from a transcript without keeping an agent. It takes the keywords of both."""
     per_run = {"conversation_id", "correlation_id", "parent_id", "output_type", "decisions"}
     options = {name: arguments.pop(name) for name in per_run & arguments.keys()}
-    return Agent(tools, client=client, **arguments).run_result(transcript, **options)
+    return Agent(tools, client=client, **arguments).converse_result(transcript, **options)

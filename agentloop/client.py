@@ -14,7 +14,7 @@ from agentloop.errors import ConfigurationError, ProviderTimeout, ResponseInvali
 from agentloop.events import AttemptStarted, ClientEvent, Step, TextDelta, ThinkingDelta
 from agentloop.output import schema_in_prompt
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse, supported_hosted_tools
-from agentloop.streams import AsyncStream, Stream
+from agentloop.streams import AsyncStream, Flow, Stream
 from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Overdue, Waiter, drive
 
 Steps = AsyncGenerator[Step, None]
@@ -118,11 +118,7 @@ class Client(ABC):
         return f"<{type(self).__name__} {self.name}:{self.model}>"
 
     async def _response(self, request: ModelRequest, call: Call) -> ModelResponse:
-        async with AsyncStream(*self._flow(request, call)) as stream:
-            async for _ in stream:
-                pass
-        response: ModelResponse = stream.result
-        return response
+        return await Flow[ClientEvent, ModelResponse](*self._flow(request, call)).finish()
 
     def _flow(self, request: ModelRequest, call: Call) -> tuple[Any, Any]:
         response = None
@@ -182,8 +178,8 @@ def as_client(client: LLMClient) -> Client:
         return client
     if missing := [name for name in ("name", "model", "complete") if not hasattr(client, name)]:
         raise ConfigurationError(
-            f"A {type(client).__name__} is no LLMClient: it lacks {', '.join(missing)}. "
-            "Use Agent.from_env or build_client to make one."
+            f"This {type(client).__name__} is no LLMClient: it lacks {', '.join(missing)}. "
+            "Make one with build_client(Settings.from_env(os.environ, model=...))."
         )
     return _Adapted(client)
 

@@ -5,21 +5,26 @@ requests only add to it: prompt caches hit again, and reasoning stays bound to w
 """
 
 import json
+import sys
 from collections import OrderedDict
 from collections.abc import Awaitable, Sequence
+from itertools import dropwhile, takewhile
 from threading import Lock
 from typing import NamedTuple
 
 from agentloop.agent import Agent
 from agentloop.errors import ContextLengthExceeded, ProviderError
 from agentloop.hookspecs import hookimpl
+from agentloop.loop import with_results_cut
+from agentloop.output import CORRECTION
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.sizes import message_tokens, request_tokens
 from agentloop.summary import ConversationContext
 from agentloop.transcript import Message, Part, TextPart, checksum
 
 CONVERSATIONS_REMEMBERED = 10_000
-CLEARED = "[This result was removed to save room.]"
+SHORTEST_CUT = 500
+CLEARED = "[The call finished. Its result was removed to save room.]"
 DROPPED = "[Earlier exchanges were removed to save room.]"
 SUMMARISE = (
     "Summarise this part of a conversation for the assistant that will continue it. Keep every "
@@ -28,11 +33,13 @@ SUMMARISE = (
 
 
 class _Cut(NamedTuple):
-    """Messages from 1 up to `dropped` are replaced by `note`; results before `cleared` go."""
+    """Messages from 1 up to `dropped` are replaced by `note`; results before `cleared` go, and
+    the others are cut at `longest` characters."""
 
     dropped: int = 1
     cleared: int = 0
     note: str = DROPPED
+    longest: int = sys.maxsize
 
 
 class _Memory:
@@ -131,7 +138,10 @@ class Compaction:
         deeper = self._deepen(request, cut, size / 2)
         if request_tokens(_shortened(request, deeper)) < size:
             return deeper
-        return cut._replace(cleared=len(request.messages))  # the last results alone are too much
+        # The last results alone are too much. The model gets their start, or it would ask again.
+        lengths = [len(result.content) for result in request.messages[-1].tool_results]
+        longest = min(cut.longest, max(lengths, default=cut.longest))
+        return cut._replace(longest=max(longest // 2, SHORTEST_CUT))
 
     async def _summarise(
         self, summariser: Agent, request: ModelRequest, memory: _Memory, cut: _Cut
@@ -140,7 +150,7 @@ class Compaction:
             request.model_copy(update={"messages": request.messages[: cut.dropped]}), memory.cut
         )
         story = [f"{m.role}: {_told(part)}" for m in going.messages for part in m.content]
-        summary = await summariser.arun("\n".join([SUMMARISE, "", *story]))
+        summary = await _summary_of("\n".join(story), summariser)
         note = f"[Earlier exchanges were replaced by this summary.]\n{summary}"
         return self._apply(request, memory, cut._replace(note=note))
 
@@ -151,13 +161,24 @@ class Compaction:
         return request
 
 
+async def _summary_of(story: str, summariser: Agent) -> str:
+    try:
+        return await summariser.arun(f"{SUMMARISE}\n\n{story}")
+    except ContextLengthExceeded:
+        if (middle := len(story) // 2) < SHORTEST_CUT:
+            raise
+    halves = story[:middle], story[middle:]
+    return "\n".join([await _summary_of(half, summariser) for half in halves])
+
+
 def _proof(messages: Sequence[Message], cut: _Cut) -> list[int]:
     """Tells whether a history is still the one that a cut was made in."""
     return [checksum(m.content) for m in (*messages[:1], *messages[cut.dropped - 1 : cut.dropped])]
 
 
 def _is_prompt(message: Message) -> bool:
-    return message.role == "user" and not message.tool_results
+    is_ours = message.tool_results or message.text.startswith(CORRECTION)
+    return message.role == "user" and not is_ours
 
 
 def _cleared(message: Message) -> Message:
@@ -173,7 +194,10 @@ def _cleared(message: Message) -> Message:
 
 def _kept(messages: Sequence[Message], cut: _Cut) -> list[Message]:
     numbered = enumerate(messages[cut.dropped :], cut.dropped)
-    return [_cleared(message) if n < cut.cleared else message for n, message in numbered]
+    return [
+        _cleared(message) if n < cut.cleared else with_results_cut(message, cut.longest)
+        for n, message in numbered
+    ]
 
 
 def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
@@ -181,7 +205,8 @@ def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
         return request
     first, *gone = request.messages[: cut.dropped]
     if gone:
-        prompt = next((m.content for m in reversed(gone) if _is_prompt(m)), ())
+        latest = takewhile(_is_prompt, dropwhile(lambda m: not _is_prompt(m), reversed(gone)))
+        prompt = [part for message in reversed(list(latest)) for part in message.content]
         first = Message(role="user", content=(*first.content, TextPart(text=cut.note), *prompt))
     return request.model_copy(update={"messages": (first, *_kept(request.messages, cut))})
 

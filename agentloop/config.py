@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from agentloop import discovery
 from agentloop.client import Client, as_client
-from agentloop.errors import ConfigurationError
+from agentloop.errors import ConfigurationError, check_types
 from agentloop.retry import Retrying
 from agentloop.secret import Secret
 
@@ -62,6 +62,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not isinstance(self.env, Environment):
+            check_types(env=(self.env, Mapping))
             object.__setattr__(self, "env", Environment(self.env))
 
     @classmethod
@@ -131,6 +132,7 @@ class Settings:
 
 def build_client(settings: Settings) -> Client:
     """The client that `settings` describe, with retries. Close it when you are done."""
+    check_types(settings=(settings, Settings))
     name = settings.provider or _provider_with_key(settings.env)
     client = as_client(discovery.load("providers", name)(replace(settings, provider=name)))
     if isinstance(client, Retrying):

@@ -14,8 +14,8 @@ Kind = Literal["providers", "hosted_tools", "hooks"]
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 INSTALL_HINT = (
-    'Each is a package of its own: in a checkout of agentloop, run pip install ".[NAME]" with an '
-    'extra from the README, or ".[all]".'
+    "Each is a package of its own: repeat the pip install of agentloop with its extra in brackets, "
+    'as in ".[NAME]" or ".[all]".'
 )
 
 
@@ -72,8 +72,9 @@ def load(kind: Kind, name: str) -> Any:
     noun = kind.removesuffix("s").replace("_", " ")
     if not matches:
         names = ", ".join(dict.fromkeys(entry.name for entry in entries)) or "none"
+        form = 'To name a model, write "PROVIDER:MODEL". ' if kind == "providers" else ""
         raise ConfigurationError(
-            f"No {noun} named {name!r} is installed (installed: {names}). {INSTALL_HINT}"
+            f"No {noun} named {name!r} is installed (installed: {names}). {form}{INSTALL_HINT}"
         )
     if len(matches) > 1:
         owners = " and ".join(map(distribution, matches))

@@ -152,3 +152,11 @@ def describe(error: ValidationError) -> str:
     lines = [f"{'.'.join(map(str, p['loc']))}: {p['msg']}".removeprefix(": ") for p in problems]
     more = f"; and {len(lines) - 10} more" if len(lines) > 10 else ""
     return "; ".join(lines[:10]) + more
+
+
+def check_types(**arguments: tuple[object, type]) -> None:
+    """Raise `ConfigurationError` for the first argument that is neither None nor of its type."""
+    for name, (value, kind) in arguments.items():
+        if not (value is None or isinstance(value, kind)):
+            given = type(value).__name__
+            raise ConfigurationError(f"{name} must be a {kind.__name__} object: got {given}.")

@@ -1,8 +1,14 @@
 """A client that moves on to the next provider when one fails."""
 
-from agentloop.client import Call, Steps, Wrapper
+import logging
+from itertools import pairwise
+
+from agentloop.client import Call, Client, Steps, Wrapper
+from agentloop.errors import ProviderError
 from agentloop.provider import ModelRequest
 from agentloop.retry import attempts
+
+logger = logging.getLogger("agentloop")
 
 
 class Fallback(Wrapper):
@@ -14,5 +20,13 @@ class Fallback(Wrapper):
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Ask each client until one answers."""
-        rest = ((client, 0.0) for client in self.clients[1:])
-        return attempts(self.clients[0], request, call, lambda error: next(rest, None))
+        turns = pairwise(self.clients)
+
+        def policy(error: ProviderError) -> tuple[Client, float] | None:
+            for failed, following in turns:
+                kind = type(error).__name__
+                logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
+                return following, 0.0
+            return None
+
+        return attempts(self.clients[0], request, call, policy)

@@ -7,6 +7,7 @@ pluggy's own call is not used: there one exception skips the other hooks, a late
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from inspect import isawaitable, signature
 from typing import Any
 
@@ -68,7 +69,8 @@ def _implementations(plugin: object) -> list[tuple[str, Implementation]]:
         manager.register(plugin, label)
         manager.check_pending()
     except pluggy.PluginValidationError as error:
-        raise ConfigurationError(f"{error}\nThe hooks are: {', '.join(known)}.") from None
+        forms = [f"{n}({', '.join(getattr(manager.hook, n).spec.argnames)})" for n in known]
+        raise ConfigurationError("\n  ".join([f"{error}\nThe hooks are:", *forms])) from None
     marked = [(n, impl) for n in known for impl in getattr(manager.hook, n).get_hookimpls()]
     for name in dir(plugin):
         looks_like_hook = name in known or name.startswith("on_")
@@ -86,7 +88,12 @@ def _implementations(plugin: object) -> list[tuple[str, Implementation]]:
 
 
 def _by_name(function: Callable[..., Any], offered: tuple[str, ...]) -> Implementation:
-    wanted = [name for name in signature(function).parameters if name in offered]
+    parameters = signature(function).parameters
+    for name, parameter in parameters.items():  # pluggy checks only the positional ones
+        if parameter.kind is parameter.KEYWORD_ONLY and name not in offered:
+            if parameter.default is parameter.empty:
+                raise ConfigurationError(f"{function.__name__} can ask for {offered}, not {name}.")
+    wanted = [name for name in parameters if name in offered]
     return lambda facts: function(**{name: facts[name] for name in wanted})
 
 
@@ -125,6 +132,9 @@ class Hooks:
 
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         """Pass the request through each hook in turn."""
+        # A hook that sets a header in place must not set it for the agent's other runs.
+        own = {name: deepcopy(getattr(request, name)) for name in ("extra_body", "extra_headers")}
+        request = request.model_copy(update=own)
         for implementation in self.registry.get("prepare_request", ()):
             changed = await self._ask(implementation, request=request)
             if not isinstance(changed, ModelRequest | None):

@@ -13,6 +13,10 @@ from agentloop.errors import ConfigurationError, OutputInvalid, describe
 from agentloop.provider import ModelRequest, OutputSchema
 from agentloop.record import Json
 from agentloop.signatures import Untitled, schema_checker
+from agentloop.transcript import Message
+
+CORRECTION = "That answer does not fit the schema:"
+"""How the message begins that sends a wrong answer back."""
 
 
 class OutputSpec(NamedTuple):
@@ -21,12 +25,14 @@ class OutputSpec(NamedTuple):
     schema: OutputSchema
     check: Callable[[str], Any]
 
-    def parse(self, text: str) -> Any:
-        """Read an answer. Models without a schema mode often put theirs in a code fence."""
-        text = text.strip()
-        if not text.startswith("{") and text.count("```") >= 2:
-            text = text.partition("```")[2].rpartition("```")[0].removeprefix("json")
-        return self.check(text)
+    def parse(self, answer: Message) -> Any:
+        """Read an answer. A model may speak before it searches, and put JSON in a code fence."""
+        hosted = [place for place, part in enumerate(answer.content) if part.type == "hosted_tool"]
+        closing = answer.content[max(hosted, default=0) :]
+        text = "".join(part.text for part in closing if part.type == "text") or answer.text
+        start, end = text.find("{"), text.rfind("}")
+        in_list = text[:start].rstrip().endswith("[")
+        return self.check(text[start : end + 1] if 0 <= start < end and not in_list else text)
 
 
 def output_spec(output_type: Any) -> OutputSpec:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from agentloop.client import Call, Client, Steps
 from agentloop.decisions import Verdict
-from agentloop.errors import ConfigurationError, ProviderError, StoreError
+from agentloop.errors import ConfigurationError, ProviderError, StoreError, ToolError
 from agentloop.events import Event
 from agentloop.hooks import Hooks, Registry, logged
 from agentloop.loop import Cancelled, ToolJob
@@ -27,6 +27,7 @@ from agentloop.transcript import Entry, ToolCallPart, ToolResultPart, Transcript
 from agentloop.waiting import BlockingWaiter, Job, Overdue, Waiter
 
 WATCHER_GRACE_SECONDS = 0.2
+LONGEST_WATCHER_SECONDS = 5.0
 STORE_GRACE_SECONDS = 2.0
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class LocalRuntime:
     ) -> None:
         self._client, self._call, self._waiter, self._context = client, call, call.waiter, context
         self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
+        self._stuck: list[Job[None]] = []
         self._hooks = Hooks(registry, context, lambda it: call.waiter.resolve(it, call.deadline))
 
     def now(self) -> float:
@@ -126,7 +128,10 @@ class LocalRuntime:
         if unfinished := [it for event in events for it in self._hooks.watch(event)]:
             job = self._waiter.start_task(partial(_await_watchers, unfinished))
             deadline = max(self._call.deadline, self.now() + WATCHER_GRACE_SECONDS)
-            await self._waiter.until(lambda: job.done, deadline)
+            # Once a watcher is stuck, the run stops waiting for any: they go on in the background.
+            deadline = 0 if self._stuck else min(deadline, self.now() + LONGEST_WATCHER_SECONDS)
+            if not await self._waiter.until(lambda: job.done, deadline):
+                self._stuck.append(job)
 
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         if "prepare_request" not in self._hooks.registry:
@@ -205,7 +210,7 @@ async def perform(
         with scope.hooks.around_tool(call):
             value: Any = tool.function(**arguments)
             if tool.is_async:
-                value = await value
+                value = await _own_cancellation_only(value)
             elif isawaitable(value):  # an async function behind a plain decorator
                 value = await BlockingWaiter(waiter.event_loop()).resolve(value, scope.deadline)
         result = result_of(call, value)
@@ -214,6 +219,18 @@ async def perform(
     finally:
         scope.open = False
     return result, time.monotonic() - began
+
+
+async def _own_cancellation_only(running: Awaitable[T]) -> T:
+    """A tool that awaits some cancelled task has failed, and has not been cancelled itself."""
+    import asyncio
+
+    try:
+        return await running
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise ToolError("The tool failed with CancelledError.") from error
 
 
 async def _await_watchers(unfinished: list[Awaitable[Any]]) -> None:

@@ -17,7 +17,7 @@ class Scope:
     """A running tool call, or a running deciding hook.
 
     Attributes:
-        call_id: The same on every resume of the call, so it serves as an idempotency key.
+        call_id: Unique in its conversation, and the same on every resume of the call.
         context: The run's ids, agent and model.
         deadline: By `time.monotonic`: the run's, or the tool's timeout if that is sooner.
     """

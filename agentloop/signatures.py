@@ -1,7 +1,8 @@
 """Turns a function's signature, or a JSON Schema, into a schema and a check of arguments."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +14,15 @@ from pydantic_core import from_json, to_json
 
 from agentloop.errors import ConfigurationError, ToolError, describe
 from agentloop.record import Json
+
+MOST_LAYERS = 100
+
+# Where each docstring style lists the parameters, whose descriptions go in the schema.
+_PARAMETER_SECTION = (
+    r"(?m)^(?:Args|Arguments|Parameters|Params):\n(?:[ \t].*\n|\n)*"
+    r"|^:(?:param|type) .*\n(?:[ \t].*\n)*"
+    r"|^Parameters\n-+\n(?:.+\n)*"
+)
 
 
 class Arguments(NamedTuple):
@@ -30,30 +40,38 @@ class Untitled(GenerateJsonSchema):
         return False
 
 
-def underlying(function: Callable[..., Any]) -> Any:
-    """The function that a partial or a decorator stands for."""
-    while isinstance(function, partial):
-        function = function.func
-    return inspect.unwrap(function)
+def layers(function: Any) -> list[Any]:
+    """A callable, and then each one that it stands for as a partial or a decorator."""
+    found = [function]
+    while len(found) < MOST_LAYERS:
+        outer = found[-1]
+        inner = outer.func if isinstance(outer, partial) else getattr(outer, "__wrapped__", None)
+        if inner is None:
+            break
+        found.append(inner)
+    return found
+
+
+def withheld(function: Callable[..., Any]) -> set[str]:
+    """The parameters that are not the model's to set: `deps`, and those that a partial fixes."""
+    partials = [layer for layer in layers(function) if isinstance(layer, partial)]
+    return {"deps", *(name for layer in partials for name in layer.keywords)}
 
 
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
-    text = inspect.getdoc(underlying(function)) or ""
+    text = inspect.getdoc(layers(function)[-1]) or ""
     if "\n" not in text:
         return text, {}
     from docstring_parser import parse
 
-    parsed = parse(text)
-    if not parsed.params:
-        return text, {}
-    notes = {param.arg_name: param.description for param in parsed.params if param.description}
-    return (parsed.description or "").strip(), notes
+    notes = {each.arg_name: each.description for each in parse(text).params if each.description}
+    return re.sub(_PARAMETER_SECTION, "", f"{text}\n").strip() if notes else text, notes
 
 
 def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str]) -> Arguments:
     """Describe and check the parameters of `function`, other than `deps`."""
-    fixed = {"deps", *getattr(function, "keywords", ())}
+    fixed = withheld(function)
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
     try:
         model, schema = _model(function, parameters, notes)
@@ -74,10 +92,16 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     def check(arguments: Json) -> Json:
         # Going through JSON gives the tool its own copy, and lets strict types accept text.
         try:
-            values = model.__pydantic_validator__.validate_json(to_json(arguments))
+            checked = model.__pydantic_validator__.validate_json(to_json(arguments))
+            values = dict(zip(names, vars(checked).values(), strict=True))
+            for name, value in values.items():
+                if type(value) in (int, float) and isinstance(arguments.get(name), bool):
+                    raise ToolError(f"Invalid arguments: {name}: Input should be a number")
+                if isinstance(value, Iterator):  # pydantic would check its items only when read
+                    values[name] = list(value)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {describe(error)}") from None
-        return dict(zip(names, vars(values).values(), strict=True))
+        return values
 
     return Arguments(schema, check)
 
@@ -94,7 +118,9 @@ def _model(
         hint = Annotated[_hint(function, parameter), Field(alias=parameter.name, **note)]  # type: ignore[valid-type]
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[f"p{number}"] = (hint, default)
-    model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+    model = create_model(
+        "Arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields
+    )
     schema = model.model_json_schema(schema_generator=Untitled)
     del schema["title"]
     return model, schema
@@ -104,7 +130,7 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     """Resolve one annotation alone: those of `deps` and the result need not be importable."""
     if parameter.annotation is parameter.empty:
         return Any
-    source, closure = underlying(function), {}
+    source, closure = layers(function)[-1], {}
     source = source if inspect.isroutine(source) else type(source).__call__
     if getattr(source, "__closure__", None):
         with suppress(ValueError):

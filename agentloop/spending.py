@@ -11,8 +11,8 @@ from agentloop.record import Record
 from agentloop.summary import ConversationStatus, Spending
 
 NO_PRICE = (
-    "A dollar limit needs the price of {}, and none is known. Add the hook 'prices' from "
-    "agentloop-prices, give that hook your own price, or limit tokens instead."
+    "A dollar limit needs the price of {}, and none is known. Prices come from the hook 'prices' "
+    "of agentloop-prices, which also takes your own. Or limit tokens instead."
 )
 
 

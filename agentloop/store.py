@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from threading import Lock
-from typing import ParamSpec, Protocol, TypeVar
+from typing import ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from agentloop.errors import AgentLoopError, StoreError
 from agentloop.summary import ConversationContext, ConversationSummary
@@ -27,6 +27,7 @@ class Claim(Protocol):
         """Store the summary. Give up the claim even if that fails."""
 
 
+@runtime_checkable
 class Store(Protocol):
     """Where an agent keeps its conversations. A dead process's claim must lapse."""
 

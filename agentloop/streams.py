@@ -1,6 +1,7 @@
 """The objects that `stream` and `astream` return: two faces of one async generator."""
 
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Generic, Self, TypeVar
 
 from agentloop.errors import AgentLoopError
@@ -10,7 +11,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class _Flow(Generic[Item, Result]):
+class Flow(Generic[Item, Result]):
+    """Events, and the result that they lead to."""
+
     def __init__(
         self, items: AsyncGenerator[Item, None], result: Callable[[], Result | None]
     ) -> None:
@@ -23,15 +26,25 @@ class _Flow(Generic[Item, Result]):
             raise AgentLoopError("The stream has no result: it was not read to its end, or failed.")
         return result
 
+    async def finish(self) -> Result:
+        """Read what is left without looking at it, and return the result."""
+        async with aclosing(self._items):
+            async for _ in self._items:
+                pass
+        return self.result
 
-class Stream(_Flow[Item, Result]):
+    async def _leave(self) -> None:
+        await self._items.aclose()
+
+
+class Stream(Flow[Item, Result]):
     """Events to iterate over, inside `with`. Leaving early stops the work behind them."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        drive(self._items.aclose())
+        drive(self._leave())
 
     def __iter__(self) -> Self:
         return self
@@ -43,14 +56,14 @@ class Stream(_Flow[Item, Result]):
             raise StopIteration from None
 
 
-class AsyncStream(_Flow[Item, Result]):
+class AsyncStream(Flow[Item, Result]):
     """Events to iterate over, inside `async with`. Leaving early stops the work behind them."""
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._items.aclose()
+        await self._leave()
 
     def __aiter__(self) -> AsyncGenerator[Item, None]:
         return self._items

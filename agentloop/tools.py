@@ -13,7 +13,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from agentloop import signatures
 from agentloop.errors import ConfigurationError, ToolError
-from agentloop.provider import ToolSchema
+from agentloop.provider import HostedTool, ToolSchema
 from agentloop.record import Json
 from agentloop.transcript import DocumentPart, ImagePart, ToolCallPart, ToolResultPart
 
@@ -64,7 +64,7 @@ class Tool(Generic[P, R]):
     def __post_init__(self) -> None:
         if not callable(self.function) or isinstance(self.function, type):
             raise ConfigurationError(f"A tool must be a function, not {self.function!r:.80}.")
-        source = signatures.underlying(self.function)
+        source = signatures.layers(self.function)[-1]
         self.name = self.name or str(getattr(source, "__name__", type(source).__name__))
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigurationError(
@@ -75,6 +75,13 @@ class Tool(Generic[P, R]):
             raise ConfigurationError(f"The tool {self.name} yields: make it return its result.")
         if self.timeout_seconds is not None and not self.timeout_seconds > 0:
             raise ConfigurationError(f"The tool {self.name} needs a timeout_seconds above 0.")
+        if not isinstance(self.needs_approval, bool):
+            raise ConfigurationError(
+                f"needs_approval of {self.name} must be True or False. To ask about some calls "
+                "only, return Ask() from a before_tool hook."
+            )
+        if getattr(source, "__annotations__", {}).get("return") in (HostedTool, "HostedTool"):
+            raise ConfigurationError(f"{self.name} makes a hosted tool: pass {self.name}().")
         update_wrapper(self, self.function, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -108,6 +115,10 @@ class Tool(Generic[P, R]):
         """The parameter that receives the run's `deps`, if there is one."""
         return inspect.signature(self.function).parameters.get("deps")
 
+    @cached_property
+    def _withheld(self) -> set[str]:
+        return signatures.withheld(self.function) - (set() if self.deps_parameter else {"deps"})
+
     @property
     def needs_deps(self) -> bool:
         """Whether the function cannot be called without `deps`."""
@@ -122,8 +133,8 @@ class Tool(Generic[P, R]):
         """The keywords to call the function with. Raises if the model's arguments do not fit."""
         if call.unparsed is not None:
             raise ToolError("Invalid arguments: they must be one valid JSON object.")
-        if self.deps_parameter and "deps" in call.arguments:
-            raise ToolError("Invalid arguments: deps: there is no such parameter.")
+        if forged := self._withheld.intersection(call.arguments):
+            raise ToolError(f"Invalid arguments: {min(forged)}: there is no such parameter.")
         return self._declaration[1](call.arguments)
 
 
@@ -138,14 +149,19 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Give a function the options that `Tool` lists. Plain functions are tools without this."""
     if function is None:
         return lambda function: tool(function, **options)
-    return replace(function, **options) if isinstance(function, Tool) else Tool(function, **options)
+    # A partial or a decorator around a tool keeps its options: above all, `needs_approval`.
+    for layer in signatures.layers(function):
+        if isinstance(layer, Tool):
+            outer = layer.function if layer is function else function
+            return replace(layer, function=outer, **options)
+    return Tool(function, **options)
 
 
 def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, AnyTool]:
     """Make tools of functions, and refuse two with one name."""
     tools: dict[str, AnyTool] = {}
     for function in functions:
-        made = function if isinstance(function, Tool) else Tool(function)
+        made = function if isinstance(function, Tool) else tool(function)
         if made.name in tools:
             raise ConfigurationError(f"Two tools are named {made.name}: use tool(name=...).")
         tools[made.name] = made

@@ -6,6 +6,7 @@ calls, one each; and only the last turn may have calls without results.
 
 import json
 import zlib
+from bisect import bisect
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -237,16 +238,19 @@ class Transcript(Record):
             self.started_calls[:] = others if entry.withdrawn else sorted([*others, entry.call_id])
 
     def _add_result(self, result: ToolResultPart) -> None:
-        if all(call.id != result.call_id for call in self.pending_tool_calls()):
+        first = bool(self.messages) and self.messages[-1].role == "assistant"
+        asked = self.messages[-1:] if first else self.messages[-2:-1]
+        order = {p.id: n for m in asked for n, p in enumerate(m.content) if p.type == "tool_call"}
+        content = () if first or not asked else self.messages[-1].content
+        taken = [order.get(p.call_id, -1) for p in content if p.type == "tool_result"]
+        if result.call_id not in order or order[result.call_id] in taken:
             raise TranscriptError(f"No call with the id {result.call_id!r} waits for a result.")
-        last = self.messages[-1]
-        if last.role == "assistant":
+        if first:
             self.messages.append(Message(role="user", content=(result,)))
         else:
-            order = {call.id: place for place, call in enumerate(self.messages[-2].tool_calls)}
-            results = sorted([*last.tool_results, result], key=lambda part: order[part.call_id])
-            others = [part for part in last.content if part.type != "tool_result"]
-            self.messages[-1] = last.model_copy(update={"content": (*results, *others)})
+            place = bisect(taken, order[result.call_id])
+            content = (*content[:place], result, *content[place:])
+            self.messages[-1] = self.messages[-1].model_copy(update={"content": content})
         if result.call_id in self.started_calls:
             self.started_calls.remove(result.call_id)
 

@@ -77,14 +77,38 @@ def test_a_long_chat_always_sends_its_latest_prompt(mode):
     assert model.accepted[-1][0].text == "Another history."
 
 
-def test_a_result_that_cannot_fit_is_cleared_and_a_prompt_that_cannot_is_an_error(mode):
+def test_a_result_that_cannot_fit_is_cut_and_a_prompt_that_cannot_is_an_error(mode):
     def read(n: int) -> str:
         return "x" * 50_000
 
     model = SmallModel(1)
     agent = Agent([read], client=model, hooks=[Compaction()])
     assert mode.run(agent).text == "Fine."
-    assert "removed" in model.accepted[-1][-1].tool_results[0].content
+    assert model.accepted[-1][-1].tool_results[0].content.startswith("x" * 5000)
     with pytest.raises(ContextLengthExceeded) as caught:
         mode.run(agent, "y" * 50_000)
     assert caught.value.summary.iterations == 1
+
+
+def test_the_question_outlives_a_correction_and_so_does_a_document_sent_before_it(mode):
+    client = FakeClient("Hi. " * 2000, "Not JSON. " * 200, '{"value": 7}')
+    agent = Agent(client=client, hooks=[Compaction(1000)])
+    transcript = mode.run(agent).transcript
+    transcript.add_user_message("The document.")
+    transcript.add_user_message("The question.")
+    assert mode.run(agent, transcript, output_type=int).output == 7
+    for request in client.requests[1:]:
+        assert request.messages[0].text.endswith("The document.The question.")
+
+
+def test_a_history_too_long_for_the_summariser_is_summarised_in_pieces(mode):
+    transcript = mode.run(
+        Agent([read], client=FakeClient(*[call("read", n=n) for n in range(30)], "A"))
+    ).transcript
+    transcript.add_user_message("And so?")
+    scribe, model = SmallModel(0), SmallModel(0)
+    agent = Agent(client=model, hooks=[Compaction(2500, Agent(client=scribe))])
+    assert mode.run(agent, transcript).text == "Fine."
+    told = "".join(messages[0].text for messages in scribe.accepted)
+    kept = "".join(r.content for message in model.accepted[0] for r in message.tool_results)
+    assert (len(scribe.accepted) > 1, (told + kept).count("x")) == (True, 30 * 1200)

@@ -6,7 +6,7 @@ import pytest
 from agentloop_openai.testing import chat_reply
 from scenes import chat_env
 
-from agentloop import Agent, Settings, build_client
+from agentloop import Agent, Settings, build_client, tool
 from agentloop.errors import ConfigurationError
 from agentloop.testing import FakeClient
 
@@ -109,3 +109,27 @@ def test_an_agent_closes_only_a_client_that_it_made():
 def test_a_limit_must_be_a_positive_number(limit, value):
     with pytest.raises(ConfigurationError, match=limit):
         Agent(client=FakeClient(), **{limit: value})
+
+
+@pytest.mark.parametrize(
+    "given", [{"spend_limit": 5.0}, {"store": "a.db"}, {"model_options": {"temperature": 1}}]
+)
+def test_an_argument_of_the_wrong_type_is_named(given):
+    with pytest.raises(ConfigurationError, match=f"{next(iter(given))} must be a "):
+        Agent(client=FakeClient(), **given)
+    with pytest.raises(ConfigurationError, match="conversation_id must be a str"):
+        Agent(client=FakeClient()).run("Go", conversation_id=7)
+
+
+def test_other_first_mistakes_say_what_is_wrong():
+    agent = Agent(client=FakeClient())
+    for mistake, message in [
+        (lambda: Agent.from_env([print]), "env must be a Mapping"),
+        (lambda: build_client("openai"), "must be a Settings"),
+        (lambda: Agent.from_env({}, model="gpt-6"), "PROVIDER:MODEL"),
+        (lambda: agent.converse('{"messages": []}'), "must be a Transcript"),
+        (lambda: agent.run("Go", system="Be brief."), "not system"),
+        (lambda: tool(print, needs_approval=bool), "before_tool"),
+    ]:
+        with pytest.raises((ConfigurationError, TypeError), match=message):
+            mistake()

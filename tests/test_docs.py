@@ -10,10 +10,13 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from inspect import signature
 from pathlib import Path
 
 import obliging
 import pytest
+
+from agentloop.hookspecs import HookSpecs
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r'^( *)```(\w+)(?: title="(.+?)")?\n(.*?)^\1```$', re.DOTALL | re.MULTILINE)
@@ -75,3 +78,11 @@ def test_the_code_on_a_page_runs(page, server, tmp_path):
         assert all(lines in printed for lines in expected), printed
         if list(tmp_path.rglob("test_*.py")):
             run("-m", "pytest", "-q")
+
+
+def test_the_reference_lists_every_hook_with_its_arguments():
+    page = (ROOT / "docs/reference/hooks.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", page, re.MULTILINE)
+    listed = {name: ["self", *re.findall(r"\w+", arguments), "context"] for name, arguments in rows}
+    hooks = {name: spec for name, spec in vars(HookSpecs).items() if not name.startswith("_")}
+    assert listed == {name: list(signature(spec).parameters) for name, spec in hooks.items()}

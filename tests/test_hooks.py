@@ -144,8 +144,9 @@ class Undecorated(Summaries):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (hook(on_tool_ended=lambda: None), "on_tool_ended(.|\n)*on_tool_end,"),
+        (hook(on_tool_ended=lambda: None), r"on_tool_ended(.|\n)*on_tool_end\(call, result"),
         (hook(on_request=lambda reqest: None), "reqest"),
+        (hook(on_conversation_end=lambda *, sumary: None), "not sumary"),
         (Undecorated(), "Undecorated.before_tool would never run"),
         (object(), "no method marked"),
         (Summaries, "pass an instance"),
@@ -155,3 +156,23 @@ class Undecorated(Summaries):
 def test_a_hook_that_would_not_work_is_refused_when_the_agent_is_made(bad, message):
     with pytest.raises(ConfigurationError, match=message):
         Agent(client=FakeClient(), hooks=[bad])
+
+
+def test_a_header_that_one_runs_hook_sets_in_place_stays_in_that_run(mode):
+    client = FakeClient("A", "B")
+    agent = Agent(client=client)
+    mode.run(
+        agent, hooks=[hook(prepare_request=lambda request: request.extra_headers.update(u="a"))]
+    )
+    mode.run(agent)
+    assert [request.extra_headers for request in client.requests] == [{"u": "a"}, {}]
+
+
+def test_a_stuck_async_watcher_does_not_use_up_the_deadline(mode, skipping_clock):
+    async def stuck():
+        await released.wait()
+
+    released = asyncio.Event()
+    client = FakeClient(*[call("add", a=n, b=1) for n in range(5)], "Done.")
+    assert mode.run(Agent([add], client=client, hooks=[hook(on_response=stuck)])).text == "Done."
+    assert skipping_clock.skipped <= 5

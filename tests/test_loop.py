@@ -226,6 +226,7 @@ def test_an_error_stop_is_a_provider_error_whose_tokens_count(mode):
         mode.run(Agent(client=FakeClient(reply("Half", stop=StopReason.ERROR))))
     summary = caught.value.summary
     assert (summary.status, summary.usage.output_tokens) == ("provider_error", 5)
+    assert [(each.phase, each.count) for each in summary.failed_attempts] == [("body", 1)]
     assert len(caught.value.transcript.messages) == 1
 
 
@@ -275,6 +276,7 @@ def test_after_a_deadline_each_call_is_finished_unknown_or_pending(mode, release
         mode.run(Agent(tools, client=client, deadline_seconds=0.5))
     transcript = Transcript.model_validate_json(caught.value.transcript.model_dump_json())
     assert [c.tool_name for c in transcript.pending_tool_calls()] == ["safe", "last"]
+    assert caught.value.summary.tool_seconds > 0
 
     quick, slow, again, later = results(
         mode.run(Agent(tools, client=client), transcript).transcript
@@ -365,3 +367,21 @@ def test_each_way_to_run_returns_what_its_name_says():
     assert agent.converse(asked()) is asyncio.run(agent.aconverse(asked())) is transcript
     assert agent.converse_result(asked()).text == "e"
     assert asyncio.run(agent.aconverse_result(asked())).text == "f"
+
+
+def test_a_tool_that_awaits_a_cancelled_task_fails_alone(mode):
+    async def orphaned() -> None:
+        child = asyncio.ensure_future(asyncio.sleep(60))
+        child.cancel()
+        await child
+
+    result = mode.run(Agent([orphaned], client=FakeClient(call("orphaned"), "Went on.")))
+    assert (result.text, result.summary.tool_errors) == ("Went on.", {"orphaned": 1})
+
+
+def test_a_stream_that_is_never_read_is_a_cancelled_run():
+    agent = Agent(client=(client := FakeClient("Later.")))
+    with agent.stream("Hello") as stream:
+        pass
+    assert (stream.summary.status, client.requests) == ("cancelled", [])
+    assert agent.converse_result(stream.transcript).text == "Later."

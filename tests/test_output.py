@@ -11,6 +11,7 @@ from agentloop import Agent
 from agentloop.errors import ConfigurationError, OutputInvalid
 from agentloop.provider import StopReason
 from agentloop.testing import FakeClient, call
+from agentloop.transcript import HostedToolPart
 
 
 class Outcome(BaseModel):
@@ -30,6 +31,12 @@ SCHEMA = {"type": "object", "properties": {"cents": {"type": "integer"}}, "requi
     [
         (Outcome, '{"cents": 5}', Outcome(cents=5)),
         (Outcome, 'Here:\n```json\n{"cents": 5}\n```\nDone.', Outcome(cents=5)),
+        (Outcome, '```JSON\n{"cents": 5}```', Outcome(cents=5)),
+        (
+            Outcome,
+            ["I'll look {it} up.", HostedToolPart(kind="web_search"), '{"cents": 5}'],
+            Outcome(cents=5),
+        ),
         (list[int], '{"value": [1, 2]}', [1, 2]),
         (Literal["yes", "no"], '{"value": "no"}', "no"),
         (Tree, '{"value": {"branches": [{"branches": []}]}}', Tree([Tree([])])),
@@ -53,7 +60,7 @@ def test_a_client_with_no_schema_mode_is_asked_in_the_system_prompt(mode):
 
 @pytest.mark.parametrize("output_type", [Outcome, SCHEMA])
 def test_a_wrong_answer_is_sent_back_twice_and_can_then_be_resumed(mode, output_type):
-    client = FakeClient('{"cents": "five"}', "Five", "{}", '{"cents": 5}')
+    client = FakeClient('{"cents": "five"}', '[{"cents": 5}]', "{}", '{"cents": 5}')
     with pytest.raises(OutputInvalid, match="cents") as caught:
         mode.run(Agent(client=client), output_type=output_type)
     assert "cents" in client.requests[1].messages[-1].text

@@ -66,13 +66,14 @@ def test_fallback_keeps_one_log_across_providers(mode, skipping_clock):
     assert (result.text, result.summary.provider_retries) == ("From the second.", 3)
 
 
-def test_fallback_starts_from_the_first_again_and_raises_the_last_error(mode):
+def test_fallback_starts_from_the_first_again_and_raises_the_last_error(mode, caplog):
     first = FakeClient(InsufficientCredits("Spent."), reply("Back."), AuthError("First."))
     client = Fallback(first, FakeClient("Standing in.", AuthError("Last.")))
     assert [mode.complete(client, REQUEST).text for _ in range(2)] == ["Standing in.", "Back."]
     with pytest.raises(AuthError, match="Last") as caught:
         mode.complete(client, REQUEST)
     assert len(caught.value.attempt_log) == 2
+    assert caplog.messages[0] == "fake failed with InsufficientCredits: trying fake."
 
 
 def test_fallback_refuses_a_hosted_tool_that_one_provider_lacks():

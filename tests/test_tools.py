@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
+from agentloop_tools import web_search
 from pydantic import Field
 from scenes import add, results
 
-from agentloop import Agent, tool
+from agentloop import Agent, ApprovalRequired, tool
 from agentloop.errors import ConfigurationError
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import ImagePart
@@ -116,6 +118,7 @@ def generator():
         ([generator], "yields"),
         ([lambda: 1], r"tool\(name="),
         ([add, add], "Two tools are named add"),
+        ([web_search], r"pass web_search\(\)"),
         (["add"], "must be a function"),
         (add, "must be a list"),
         ([tool(add, parameters={"type": "nonsense"})], "not a valid JSON Schema"),
@@ -135,3 +138,44 @@ def test_local_references_work_and_remote_ones_are_never_fetched(server):
     with pytest.raises(ConfigurationError, match="none is ever fetched"):
         Agent([with_reference(f"{server.url}/n.json")], client=FakeClient())
     assert server.connections == 0
+
+
+def test_a_partial_or_a_decorator_around_a_tool_still_needs_approval():
+    guarded = tool(add, needs_approval=True)
+    decorated = wraps(guarded)(lambda **arguments: guarded(**arguments))
+    for wrapped in (partial(guarded, b=1), partial(decorated, b=1), tool(partial(guarded, b=1))):
+        agent = Agent([wrapped], client=FakeClient(wanted := call("add", a=1), "Done."))
+        with pytest.raises(ApprovalRequired) as pause:
+            agent.run("Go")
+        approved = agent.converse(pause.value.transcript, decisions={wanted.id: True})
+        assert results(approved)[0].content == "2"
+
+
+def test_an_open_schema_does_not_let_the_model_override_a_partial():
+    fixed = tool(partial(add, b=10), parameters={"type": "object"})
+    assert "b: there is no such parameter" in outcome(fixed, call("add", a=1, b=0)).content
+
+
+@pytest.mark.parametrize("given", [{"cents": True}, {"rate": "nan"}, {"ids": [1, "no"]}])
+def test_values_that_only_resemble_the_type_run_nothing(given):
+    def pay(cents: int = 1, rate: float = 1.0, ids: Iterable[int] = ()) -> None:
+        pytest.fail("ran")
+
+    assert outcome(pay, call("pay", **given)).content.startswith("Invalid arguments")
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    a: The first.",
+        ":param a: The first.",
+        "Parameters\n----------\na : int\n    The first.",
+    ],
+)
+def test_only_the_list_of_parameters_leaves_the_description(section):
+    def delete(a: int): ...
+
+    delete.__doc__ = f"Delete.\n\n{section}\n\nNever call it twice."
+    schema = tool(delete).schema
+    assert schema.description.split() == ["Delete.", "Never", "call", "it", "twice."]
+    assert schema.parameters["properties"]["a"]["description"].startswith("The first.")

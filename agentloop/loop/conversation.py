@@ -18,6 +18,7 @@ from agentloop.events import ConversationEnded, ConversationStarted, Event
 from agentloop.loop.batch import Batch
 from agentloop.loop.run import Run
 from agentloop.loop.turn import Turns
+from agentloop.output import CORRECTION
 from agentloop.provider import StopReason
 from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
@@ -30,6 +31,7 @@ _ENDINGS = {StopReason.REFUSAL: Status.REFUSED, StopReason.MAX_TOKENS: Status.TR
 
 async def converse(run: Run) -> AsyncGenerator[Event, None]:
     """Yield a run's events. However it ends, it makes one summary and tells the hooks."""
+    run.begun = True
     try:
         started = await run.emit(ConversationStarted(run.context))
         await _open(run)
@@ -81,12 +83,10 @@ def _conclude(run: Run, answer: Message) -> tuple[Status, Any] | None:
     if status is not Status.COMPLETED:
         return status, OutputInvalid(f"The run has no output, because it ended as {status}.")
     try:
-        return status, run.output.parse(answer.text)
+        return status, run.output.parse(answer)
     except OutputInvalid as problem:
         # Recorded even when we give up, so that a resume asks the model again.
-        correction = (
-            f"That answer does not fit the schema: {problem}\nSend the corrected JSON only."
-        )
+        correction = f"{CORRECTION} {problem}\nSend the corrected JSON only."
         run.record(Message.from_prompt(correction))
         run.tally.corrections += 1
         if run.tally.corrections > OUTPUT_CORRECTIONS:

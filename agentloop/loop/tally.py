@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from agentloop import events
 from agentloop.errors import ProviderError
-from agentloop.provider import AttemptRecord, Usage, add_reported
+from agentloop.provider import AttemptRecord, StopReason, Usage, add_reported
 from agentloop.record import Json
 from agentloop.summary import (
     UNKNOWN_TOOL,
@@ -55,6 +55,7 @@ class Tally:
     attempts_begun: int = 0
     attempts_failed: list[AttemptRecord] = field(default_factory=list)
     tools_timed_until: float | None = None
+    calls_running: set[str] = field(default_factory=set)
 
     def add(self, event: events.Event | events.AttemptStarted, now: float) -> None:
         """Count one event."""
@@ -67,6 +68,7 @@ class Tally:
         elif isinstance(event, events.ResponseReceived):
             self._add_response(event, now)
         elif isinstance(event, events.ToolStarted):
+            self.calls_running.add(event.call.id)
             self._time_tools(now)
         elif isinstance(event, events.ToolFinished):
             self._add_result(event, now)
@@ -78,7 +80,9 @@ class Tally:
             self.interrupt(event.error, now, failed=True)
 
     def interrupt(self, error: BaseException | None, now: float, *, failed: bool = False) -> None:
-        """End the model call under way, if any: it `failed`, or the run stopped around it."""
+        """End the work under way, if any: a model call `failed`, or the run stopped."""
+        if self.calls_running:
+            self._time_tools(now)
         if self.call_began is None or error is None:
             return
         log = list(getattr(error, "attempt_log", ()) if failed else ()) or self.attempts_failed
@@ -92,6 +96,9 @@ class Tally:
         response, usage = event.response, event.response.usage
         self.usage += usage
         self.estimated_cost_usd = add_reported(self.estimated_cost_usd, event.estimated_cost_usd)
+        if response.stop_reason is StopReason.ERROR:
+            failure = ProviderError("", phase="body", request_sent=True)
+            self.failures.append(AttemptRecord.failure(response.attempts, failure))
         facts: Json = {}
         if self.options.timeline:
             calls = () if event.discarded else response.tool_calls
@@ -137,6 +144,7 @@ class Tally:
 
     def _add_result(self, event: events.ToolFinished, now: float) -> None:
         name = self._name(event.call)
+        self.calls_running.discard(event.call.id)
         self.tool_calls[name] = self.tool_calls.get(name, 0) + 1
         self.tool_durations[name] = self.tool_durations.get(name, 0.0) + event.seconds
         self._add_span(

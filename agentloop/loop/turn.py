@@ -159,16 +159,12 @@ def _called_since_prompt(run: Run) -> bool:
     return bool(last_from_user.tool_results or run.tally.tool_calls)
 
 
-def with_results_cut(message: Message) -> Message:
+def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
     content = list(message.content)
     for place, part in enumerate(content):
-        if part.type == "tool_result" and len(part.content) > LONGEST_RESULT:
-            mark = (
-                f"\n[Cut: these are the first {LONGEST_RESULT} of {len(part.content)} characters.]"
-            )
-            content[place] = part.model_copy(
-                update={"content": part.content[:LONGEST_RESULT] + mark}
-            )
+        if part.type == "tool_result" and len(part.content) > longest:
+            mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
+            content[place] = part.model_copy(update={"content": part.content[:longest] + mark})
             message = message.model_copy(update={"content": tuple(content)})
     return message

@@ -1,4 +1,4 @@
-"""Researches a question on the web for at most a dollar, on Anthropic or else on OpenAI.
+"""Researches a question on the web under a dollar limit, on Anthropic or else on OpenAI.
 
     python research.py "Who makes the most tea?"
 

@@ -31,8 +31,8 @@ class Customer:
 @tool(needs_approval=True, idempotent=True)
 def refund(order_id: str, cents: int, deps: Customer) -> str:
     """Refund one of the customer's orders."""
-    # The call's id is the idempotency key: that is what makes it safe to run again.
-    PAYMENTS[current_call().call_id] = (deps.name, order_id, cents)
+    call = current_call()  # its ids are the idempotency key, which makes it safe to run again
+    PAYMENTS[f"{call.context.conversation_id}/{call.call_id}"] = (deps.name, order_id, cents)
     return "Refunded."
 
 

@@ -25,7 +25,7 @@ from agentloop.errors import (
 from agentloop.output import output_spec
 from agentloop.runtime import new_id
 from agentloop.summary import ConversationResult, Output
-from agentloop.transcript import Message, Prompt, ToolStart, Transcript, final_text
+from agentloop.transcript import Message, Prompt, ToolStart, Transcript
 from agentloop_temporal import logs
 from agentloop_temporal.records import Brief, Order, Outcome, Position, Reply, Start, Status
 from agentloop_temporal.transfer import Handle, Parcel, pack, patiently, read_lines, unpack
@@ -74,7 +74,7 @@ class Conversation(Generic[Output]):
             try:
                 if outcome.no_output:
                     raise outcome.no_output.error()
-                output = self._output.parse(final_text(transcript))
+                output = self._output.parse(transcript.messages[-1])
             except OutputInvalid as error:
                 output, error.summary, error.transcript = error, outcome.summary, transcript
         return ConversationResult(transcript, outcome.summary, output)

@@ -102,7 +102,7 @@ class Session:
         last = transcript.messages[-1] if transcript.messages else None
         if self._output and last and last.role == "assistant" and not pending:
             try:
-                self._output.parse(last.text)
+                self._output.parse(last)
             except OutputInvalid as problem:
                 answer = str(problem)
         return Findings(calls=calls, answer=answer)
