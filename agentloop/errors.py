@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from pydantic import ValidationError
 
     from agentloop.provider import AttemptRecord
@@ -144,6 +146,13 @@ class ResponseInvalid(ProviderError):
 
 class OptionIgnored(UserWarning):
     """An option that only tunes a reply was left out, because the target lacks it."""
+
+
+def logger() -> Logger:
+    """Where failures that are not raised go. Most runs have none, and never import `logging`."""
+    import logging
+
+    return logging.getLogger("agentloop")
 
 
 def describe(error: ValidationError) -> str:

@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from threading import RLock
 
-from agentloop.errors import ConfigurationError
+from agentloop import errors
 from agentloop.hookspecs import hookimpl
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, well_formed
@@ -38,7 +38,9 @@ class Disclosure:
 
     def __init__(self, redact: Redact | None) -> None:
         if not (redact is None or callable(redact)):
-            raise ConfigurationError("redact must be a function from text to text, such as str.")
+            raise errors.ConfigurationError(
+                "redact must be a function from text to text, such as str."
+            )
         self._redact = redact
 
     def show(self, content: Content) -> str | list[Json] | None:
@@ -52,7 +54,7 @@ class Disclosure:
         try:
             return well_formed(self._redact(str(content)))
         except Exception as error:  # only its class is logged, as its message may quote the text
-            logging.getLogger("agentloop").error("redact failed with %s.", type(error).__name__)
+            errors.logger().error("redact failed with %s.", type(error).__name__)
             return "[redaction failed]"
 
     def _part(self, part: Part) -> Json:
@@ -177,7 +179,7 @@ class JsonLinesLog(_EventLog):
             self._append(b"")
         except OSError as error:
             message = f"The event log {self.path} cannot be written: {error.strerror}."
-            raise ConfigurationError(message) from None
+            raise errors.ConfigurationError(message) from None
 
     def _write(self, record: Json) -> None:
         self._append(f"{json.dumps(record)}\n".encode())

@@ -1,14 +1,11 @@
 """A client that moves on to the next provider when one fails."""
 
-import logging
 from itertools import pairwise
 
 from agentloop.client import Call, Client, Steps, Wrapper
-from agentloop.errors import ProviderError
+from agentloop.errors import ProviderError, logger
 from agentloop.provider import ModelRequest
 from agentloop.retry import attempts
-
-logger = logging.getLogger("agentloop")
 
 
 class Fallback(Wrapper):
@@ -25,7 +22,7 @@ class Fallback(Wrapper):
         def policy(error: ProviderError) -> tuple[Client, float] | None:
             for failed, following in turns:
                 kind = type(error).__name__
-                logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
+                logger().warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
                 return following, 0.0
             return None
 

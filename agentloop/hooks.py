@@ -4,21 +4,18 @@ pluggy's own call is not used: there one exception skips the other hooks, a late
 "deny", and a coroutine counts as true.
 """
 
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from inspect import isawaitable, signature
 from typing import Any
 
 from agentloop import discovery, events
 from agentloop.decisions import Allow, Ask, Deny, Verdict
-from agentloop.errors import ConfigurationError, ProviderError
+from agentloop.errors import ConfigurationError, ProviderError, logger
 from agentloop.provider import ModelRequest, Usage
 from agentloop.summary import ConversationContext
 from agentloop.transcript import ToolCallPart
-
-logger = logging.getLogger("agentloop")
 
 Implementation = Callable[[Mapping[str, Any]], Any]
 Registry = Mapping[str, list[Implementation]]
@@ -103,7 +100,7 @@ def logged(name: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        logger.exception("The hook %s failed.", name)
+        logger().exception("The hook %s failed.", name)
 
 
 class Hooks:
@@ -123,7 +120,7 @@ class Hooks:
                 if (outcome := implementation(facts)) is not None and isawaitable(outcome):
                     unfinished.append(outcome)
             except Exception:
-                logger.exception("The hook %s failed.", name)
+                logger().exception("The hook %s failed.", name)
         return unfinished
 
     async def _ask(self, implementation: Implementation, **facts: object) -> Any:
@@ -175,10 +172,12 @@ class Hooks:
                     return float(cost)
         return None
 
-    def around_tool(self, call: ToolCallPart) -> ExitStack:
+    def around_tool(self, call: ToolCallPart) -> AbstractContextManager[object]:
         """Enter each hook's context manager. None of them can change the call's outcome."""
+        if "around_tool" not in self.registry:
+            return nullcontext()
         stack = ExitStack()
-        for implementation in self.registry.get("around_tool", ()):
+        for implementation in self.registry["around_tool"]:
             with logged("around_tool"):
                 manager = implementation({"call": call, "context": self._context})
                 manager.__enter__()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
+from operator import attrgetter
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ STORE_GRACE_SECONDS = 2.0
 T = TypeVar("T")
 Outcome = tuple[ToolResultPart, float]
 Work = Callable[[], Coroutine[Any, Any, Outcome]]
+
+_is_done = attrgetter("done")
 
 
 class _ToolJob:
@@ -74,11 +77,9 @@ class LocalRuntime:
     ) -> None:
         self._client, self._call, self._waiter, self._context = client, call, call.waiter, context
         self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
+        self.now = time.monotonic
         self._stuck: list[Job[None]] = []
         self._hooks = Hooks(registry, context, lambda it: call.waiter.resolve(it, call.deadline))
-
-    def now(self) -> float:
-        return time.monotonic()
 
     def new_id(self) -> str:
         return new_id()
@@ -189,9 +190,9 @@ class LocalRuntime:
         return _ToolJob(waiter.start_task if tool.is_async else waiter.start_thread, work, scope)
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
-        parent = self._parent
-        await self._waiter.until(
-            lambda: any(job.done for job in jobs) or (parent and parent.cancelled), deadline
+        parent, waiter = self._parent, self._waiter
+        await waiter.until(
+            lambda: any(map(_is_done, jobs)) or (parent and parent.cancelled), deadline
         )
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,12 +11,10 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from pydantic_core import to_json, to_jsonable_python
 
 from agentloop import signatures
-from agentloop.errors import ConfigurationError, ToolError
+from agentloop.errors import ConfigurationError, ToolError, logger
 from agentloop.provider import HostedTool, ToolSchema
 from agentloop.record import Json
 from agentloop.transcript import DocumentPart, ImagePart, ToolCallPart, ToolResultPart
-
-logger = logging.getLogger("agentloop")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -190,7 +187,7 @@ def _text(value: object) -> str:
         except ValueError:  # pydantic refuses the lone surrogates that file names can hold
             return json.dumps(value, default=lambda item: to_jsonable_python(item, fallback=str))
     except (ValueError, TypeError, RecursionError) as error:
-        logger.error("A tool returned a %s that cannot be written as JSON.", type(value).__name__)
+        logger().error("A tool returned a %s that cannot be written as JSON.", type(value).__name__)
         raise ToolError("The tool ran, but its result cannot be written as JSON.") from error
 
 
@@ -198,5 +195,5 @@ def result_of_error(call: ToolCallPart, error: Exception) -> ToolResultPart:
     """An exception as the model sees it. Only a `ToolError`'s text is meant for the model."""
     if isinstance(error, ToolError):
         return ToolResultPart.failure(call, str(error))
-    logger.error("The tool %s failed.", call.tool_name, exc_info=error)
+    logger().error("The tool %s failed.", call.tool_name, exc_info=error)
     return ToolResultPart.failure(call, f"The tool failed with {type(error).__name__}.")

@@ -211,8 +211,10 @@ class BlockingWaiter(Waiter):
 
     def wake(self) -> None:
         """Unblock the waiting thread."""
-        with suppress(RuntimeError):  # already woken
+        try:
             self._asleep.release()
+        except RuntimeError:  # already woken
+            return
 
     async def _pause(self, seconds: float) -> None:
         # In short steps, because on Windows Ctrl-C cannot interrupt a lock.

@@ -1,6 +1,5 @@
 """Folds a run's events into its summary. No hook can reach or disturb it."""
 
-import json
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,8 +22,6 @@ from agentloop.summary import (
     TurnRecord,
 )
 from agentloop.transcript import ToolCallPart
-
-_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass(eq=False, repr=False)
@@ -173,7 +170,7 @@ class Tally:
     def stalls(self, calls: list[ToolCallPart]) -> Iterator[events.StallDetected]:
         """Count requested calls, and report each that has just reached the stall threshold."""
         for call in calls:
-            text = _canonical([call.tool_name, call.arguments, call.unparsed]).encode()
+            text = ascii([call.tool_name, _in_order(call.arguments), call.unparsed]).encode()
             key = f"{zlib.crc32(text)}-{zlib.adler32(text)}"
             self.repeats[key] = count = self.repeats.get(key, 0) + 1
             if count == self.options.stall_threshold:
@@ -230,6 +227,13 @@ class Tally:
                 for (name, phase, sent), count in kinds.items()
             ),
         )
+
+
+def _in_order(value: Any) -> Any:
+    """Arguments are the same whatever the order of their keys."""
+    if isinstance(value, dict):
+        return {key: _in_order(value[key]) for key in sorted(value, key=str)}
+    return list(map(_in_order, value)) if isinstance(value, list) else value
 
 
 def _error_fields(error: BaseException | None) -> Json:

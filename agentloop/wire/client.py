@@ -22,9 +22,8 @@ from agentloop.wire.history import BodyEncoder, listed
 from agentloop.wire.sse import EventParser
 
 if TYPE_CHECKING:
-    import httpx
-
     from agentloop.wire.http.session import Reply, Session
+    from agentloop.wire.http.transport import Transport
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,7 +67,7 @@ class WireClient(Client):
         codec: The API.
         endpoint: The server.
         settings: For the timeout, `http_client`, and the proxy and CA variables.
-        transport: Sends the requests instead, as a `BorrowedTransport` does.
+        transport: Sends the requests instead, as an `SdkTransport` does.
     """
 
     def __init__(
@@ -76,7 +75,7 @@ class WireClient(Client):
         codec: Codec,
         endpoint: Endpoint,
         settings: Settings,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: Transport | None = None,
     ) -> None:
         self.codec, self.endpoint = codec, endpoint
         self.name, self.model = endpoint.provider, codec.model

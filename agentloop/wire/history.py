@@ -66,7 +66,7 @@ class Rebuilder:
             return part.model_copy(update=changes)
         elif part.type == "hosted_tool":
             return _as_text(part)
-        elif part.type == "thinking" or (part.type == "text" and not part.text.strip()):
+        elif part.type == "thinking" or _is_blank(part):
             return None
         return part
 
@@ -81,6 +81,10 @@ class Rebuilder:
         if legal != call_id:
             self._renamed[call_id] = legal
         return legal
+
+
+def _is_blank(part: Part) -> bool:
+    return part.type == "text" and not part.text.strip()
 
 
 def _as_text(part: HostedToolPart) -> TextPart:
@@ -127,7 +131,7 @@ class BodyEncoder:
 
     def _items(self, message: Message, rebuilder: Rebuilder, *, is_last: bool) -> Items:
         if (origin := message.intact_origin()) and origin.author == self._author:
-            blank = all(part.type == "text" and not part.text.strip() for part in message.content)
+            blank = all(map(_is_blank, message.content))
             # A pause that was never continued may end in a hosted call without its result.
             unfinished = message.stop_reason is StopReason.PAUSED and not is_last
             if not (blank or unfinished) and rebuilder.keep(message):

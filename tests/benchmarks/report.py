@@ -37,7 +37,7 @@ TARGETS = [
     Target("concurrent", "sync", 1),
     Target("concurrent", "async", 3, megabytes=80),
     Target("cold", "sync", 1.1, 4, megabytes=45),
-    Target("cold", "async", 1.1, 4, same_mode=True, megabytes=45),
+    Target("cold", "async", 1.1, same_mode=True, megabytes=45),
 ]
 
 

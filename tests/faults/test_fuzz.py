@@ -68,17 +68,17 @@ def test_a_damaged_reply_gives_a_typed_error_or_a_turn_that_can_be_sent_back(eac
     chance, outcomes = random.Random(1), set()
     script = each_api.reply("Adding.", call("add", a=1, b=2), call("add", a=3, b=4))
 
-    class Damaging(httpx.AsyncBaseTransport):
-        async def handle_async_request(self, request):
-            reply = script(Received("POST", "/", {}, await request.aread()))
-            body, status = damaged(reply.pieces(), chance), chance.choice([200] * 9 + [400])
-            headers = reply.in_pieces([]).headers
-            return httpx.Response(status, headers=headers, stream=httpx.ByteStream(body))
+    def damaging(request):
+        reply = script(Received("POST", "/", {}, request.read()))
+        body, status = damaged(reply.pieces(), chance), chance.choice([200] * 9 + [400])
+        headers = reply.in_pieces([]).headers
+        return httpx.Response(status, headers=headers, stream=httpx.ByteStream(body))
 
+    settings = Settings(http_client=httpx.Client(transport=httpx.MockTransport(damaging)))
     (real,) = each_api.agent().client.members()
     agent = Agent(
         [add],
-        client=WireClient(real.codec, real.endpoint, Settings(), Damaging()),
+        client=WireClient(real.codec, real.endpoint, settings),
         max_iterations=2,
     )
     for mode in MODES[:2] * ROUNDS:

@@ -8,13 +8,13 @@ import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import httpx
 import pytest
 import trustme
 
 from agentloop import errors
 from agentloop.testing import ScriptedServer
 from agentloop.wire.http.route import Route
+from agentloop.wire.http.transport import Url
 
 LOGIN = "ann:p%40ss-word"
 
@@ -157,6 +157,15 @@ def test_a_wrong_proxy_login_is_the_proxys_failure(each_transport, mode, authori
     assert ("407" in str(error), "wrong-word" in str(error)) == (True, False)
 
 
+def test_a_proxy_may_itself_speak_https(own, mode, authority):
+    with authority.server(own) as secure:
+        proxy = secure.url.replace("//", f"//{LOGIN}@")
+        assert mode.run(own.agent(**authority.trusted(HTTP_PROXY=proxy))).text == "Hi"
+    [seen] = secure.requests
+    assert seen.path.startswith(own.server.url)
+    assert base64.b64decode(seen.headers["proxy-authorization"][6:]) == b"ann:p@ss-word"
+
+
 def test_a_proxy_that_is_down_is_named(own, mode, refusing_address):
     error = own.failure(mode, env={"http_proxy": refusing_address})
     assert (outcome(error), refusing_address in str(error)) == (("proxy", False, 3), True)
@@ -187,7 +196,7 @@ def test_no_proxy_with_an_ipv6_range_bypasses_the_proxy(own, mode, proxy, monkey
     ],
 )
 def test_no_proxy_is_read_as_people_write_it(url, rules, direct):
-    route = Route(httpx.URL(url), {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": rules})
+    route = Route(Url.parse(url), {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": rules})
     assert (route.proxy_headers is None) == direct
 
 
@@ -202,5 +211,5 @@ def test_no_proxy_is_read_as_people_write_it(url, rules, direct):
 )
 def test_a_proxy_that_cannot_be_used_is_refused_without_showing_its_login(value):
     with pytest.raises(errors.ConfigurationError, match="ALL_PROXY") as caught:
-        Route(httpx.URL("http://api.example.invalid"), {"ALL_PROXY": value})
+        Route(Url.parse("http://api.example.invalid"), {"ALL_PROXY": value})
     assert "hush" not in str(caught.value)

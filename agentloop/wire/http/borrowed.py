@@ -6,14 +6,12 @@ read alone and so cannot keep a deadline.
 
 import inspect
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any, Self
-
-import httpx
 
 from agentloop.errors import AgentLoopError, ConfigurationError, Phase
 from agentloop.secret import chain_of, credentials_in
-from agentloop.wire.http.patience import Patience, network_error
+from agentloop.wire.http.transport import Request, Response, network_error
 
 # Stops a body that arrives while its reader is paused. The reader refuses a smaller one.
 _MOST_BYTES = 101 * 2**20
@@ -28,14 +26,14 @@ _PHASES: dict[str, Phase] = {
     "WriteTimeout": "send",
 }
 
-Send = Callable[[httpx.Request, bytes, float], Any]
+Send = Callable[[Request, float], Any]
 
 
-class BorrowedTransport(httpx.AsyncBaseTransport):
+class BorrowedTransport:
     """A transport made of a function.
 
     Args:
-        send: Takes the request, its body and a timeout in seconds. It returns, or if it is async
+        send: Takes the request and a timeout in seconds. It returns, or if it is async
             resolves to, a response like httpx's. It must not retry or follow redirects.
         secrets: The credentials that `send` adds, to be scrubbed from errors.
     """
@@ -52,29 +50,29 @@ class BorrowedTransport(httpx.AsyncBaseTransport):
                 "http_client must be an httpx Client or AsyncClient."
             )
 
-        def send(request: httpx.Request, body: bytes, seconds: float) -> Any:
-            method, url, headers = request.method, str(request.url), request.headers.raw
+        def send(request: Request, seconds: float) -> Any:
+            method, url, headers = request.method, str(request.url), request.headers
             built = client.build_request(
-                method, url, headers=headers, content=body, timeout=seconds
+                method, url, headers=headers, content=request.body, timeout=seconds
             )
             return client.send(built, stream=True, follow_redirects=False)
 
-        async def send_async(request: httpx.Request, body: bytes, seconds: float) -> Any:
-            return await send(request, body, seconds)
+        async def send_async(request: Request, seconds: float) -> Any:
+            return await send(request, seconds)
 
         is_async = inspect.iscoroutinefunction(client.send)
         return cls(send_async if is_async else send, credentials_in(client.headers))
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: Request) -> Response:
         """Send the request, and return once the headers are in."""
-        patience: Patience = request.extensions["patience"]
+        patience = request.patience
         # A little longer than our own wait, so that a deadline is reported as one.
         seconds = max(patience.until() - time.monotonic(), 0) + 0.05
         flow = self._async if inspect.iscoroutinefunction(self._send) else self._blocking
-        source = flow(request, await request.aread(), seconds)
-        body = _Body(patience.waiter.iterate(source, patience.until), request.url.host)
-        status, headers = await anext(body)
-        return httpx.Response(status, headers=headers, stream=body)
+        source = flow(request, seconds)
+        response = _Response(patience.waiter.iterate(source, patience.until), request.url.host)
+        response.status, response.headers = await response.read()
+        return response
 
     def _blocking(self, *arguments: Any) -> Generator[Any, None, None]:
         response = self._send(*arguments)
@@ -108,14 +106,19 @@ def _head(response: Any) -> tuple[int, list[tuple[bytes, bytes]]]:
     return response.status_code, [(k, v) for k, v in response.headers.raw if k.lower() != stale]
 
 
-class _Body(httpx.AsyncByteStream):
+class _Response:
+    """Its first item is the status and headers, and the others are the body."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+
     def __init__(self, items: AsyncGenerator[Any, None], host: str) -> None:
         self._items, self._host = items, host
 
-    async def __anext__(self) -> Any:
+    async def read(self) -> Any:
         try:
-            return await anext(self._items)
-        except (AgentLoopError, StopAsyncIteration):
+            return await anext(self._items, None)
+        except AgentLoopError:
             raise
         except Exception as error:
             causes = chain_of(error)
@@ -126,8 +129,5 @@ class _Body(httpx.AsyncByteStream):
                 raise network_error("tls", self._host, tls[0]) from None
             raise network_error(phase, self._host, error) from None
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def aclose(self) -> None:
+    async def close(self) -> None:
         await self._items.aclose()

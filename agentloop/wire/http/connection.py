@@ -1,21 +1,20 @@
 """One HTTP/1.1 exchange on a link. httptools, the llhttp binding that uvicorn uses, does all the
 parsing."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import httptools
-import httpx
 
 from agentloop.errors import ResponseInvalid
 from agentloop.wire.http.links import Link
-from agentloop.wire.http.patience import Patience, network_error
+from agentloop.wire.http.transport import Patience, network_error
 
 MOST_BYTES_WITHOUT_BODY = 2**18
 
 
-class Exchange(httpx.AsyncByteStream):
-    """A request and its response. As a stream it yields the body, and closing it frees the link."""
+class Exchange:
+    """A request, and then its `Response`."""
 
     def __init__(
         self, link: Link, host: str, patience: Patience, release: Callable[[Link], None]
@@ -30,11 +29,11 @@ class Exchange(httpx.AsyncByteStream):
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
-    async def start(self, line: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:
+    async def start(self, line: str, headers: Mapping[str, str], body: bytes) -> None:
         """Send the request, and read the response up to the end of its headers."""
         assert self._link  # noqa: S101
-        fields = b"".join([b"%b: %b\r\n" % pair for pair in headers])
-        head = b"%b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n" % (line, fields, len(body))
+        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        head = f"{line} HTTP/1.1\r\n{fields}content-length: {len(body)}\r\n\r\n".encode()
         # The server may hang up on us with an answer, such as a 413.
         with suppress(OSError):
             for data in (head + body,) if len(body) < 2**16 else (head, body):
@@ -87,19 +86,16 @@ class Exchange(httpx.AsyncByteStream):
         self._complete = bool(self.status)
         self._reusable = self._sent and self._complete and self._parser.should_keep_alive()
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def __anext__(self) -> bytes:
+    async def read(self) -> bytes | None:
         while not self._chunks:
             if self._complete:
-                raise StopAsyncIteration
+                return None
             await self._receive()
         data = b"".join(self._chunks)
         self._chunks.clear()
         return data
 
-    async def aclose(self) -> None:
+    async def close(self) -> None:
         """Hand the link back if the response was read to its end, and else drop it."""
         if link := self._link:
             self._link = None

@@ -1,14 +1,18 @@
 """A TCP connection whose every wait ends by a given time, and its blocking form."""
 
+from __future__ import annotations
+
 import select
 import socket
-import ssl
 import sys
 import time
 from collections.abc import Callable
-from typing import Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from agentloop.waiting import Waiter
+
+if TYPE_CHECKING:
+    import ssl
 
 READ_SIZE = 2**16
 

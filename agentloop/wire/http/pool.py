@@ -11,14 +11,12 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import httpx
-
 from agentloop.errors import Phase, ProviderError
 from agentloop.waiting import Waiter
 from agentloop.wire.http.connection import Exchange
 from agentloop.wire.http.links import BlockingLink, Link
-from agentloop.wire.http.patience import Patience, network_error, proxy_refusal
 from agentloop.wire.http.route import Route
+from agentloop.wire.http.transport import Patience, Request, network_error, proxy_refusal
 
 IDLE_SECONDS = 30.0
 
@@ -65,29 +63,28 @@ async def _guard(links: deque[tuple[Link, float]], process_id: int) -> AsyncGene
             _close_all(links)
 
 
-class PooledTransport(httpx.AsyncBaseTransport):
+class PooledTransport:
     """HTTP/1.1 to one origin, directly or through a proxy."""
 
-    def __init__(self, url: httpx.URL, env: Mapping[str, str]) -> None:
-        self._route = Route(url, env)
+    def __init__(self, route: Route) -> None:
+        self._route = route
         self._idle: dict[tuple[int, Any], _Idle] = {}
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: Request) -> Exchange:
         """Send the request, and return once the headers are in."""
-        route, patience = self._route, request.extensions["patience"]
-        target, headers = request.url.raw_path, request.headers.raw
+        route, patience = self._route, request.patience
+        target, headers = request.url.target, request.headers
         if route.proxy_headers is not None and route.tls is None:
-            target, headers = str(request.url).encode(), headers + route.proxy_headers
-        line, (body,) = b"%b %b" % (request.method.encode(), target), request.stream  # type: ignore[misc]
+            target, headers = str(request.url), {**headers, **route.proxy_headers}
         idle = await self._idle_for(patience.waiter)
         link = idle.take() or await self._connect(patience)
         exchange = Exchange(link, route.host, patience, idle.put)
         try:
-            await exchange.start(line, headers, body)
+            await exchange.start(f"{request.method} {target}", headers, request.body)
         except BaseException:
-            await exchange.aclose()
+            await exchange.close()
             raise
-        return httpx.Response(exchange.status, headers=exchange.headers, stream=exchange)
+        return exchange
 
     def close(self) -> None:
         """Close the idle links, and each busy one when it is done."""
@@ -129,15 +126,12 @@ class PooledTransport(httpx.AsyncBaseTransport):
         connected: Link = link
         return connected
 
-    async def _tunnel(
-        self, link: Link, headers: list[tuple[bytes, bytes]], patience: Patience
-    ) -> None:
-        host, port = self._route.host, self._route.port
-        authority = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+    async def _tunnel(self, link: Link, headers: Mapping[str, str], patience: Patience) -> None:
+        authority = self._route.url.authority(always_port=True)
         brief = Patience(patience.waiter, patience.until_connected(), patience.silence_seconds)
         exchange = Exchange(link, self._route.first_hop[0], brief, release=lambda link: None)
         try:
-            await exchange.start(b"CONNECT " + authority, [(b"host", authority), *headers], b"")
+            await exchange.start(f"CONNECT {authority}", {"host": authority, **headers}, b"")
         except ProviderError as error:
             error.phase, error.request_sent = "proxy", False
             raise

@@ -8,12 +8,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import httpx
 from pydantic_core import from_json
 
 from agentloop.errors import ProviderError
 from agentloop.secret import chain_of, credentials_in
 from agentloop.wire.http.borrowed import BorrowedTransport
+from agentloop.wire.http.transport import Request
 
 # Tokens and signatures change as time passes, and an error echoes only a recent one.
 _MOST_SECRETS = 256
@@ -40,21 +40,21 @@ class SdkTransport(BorrowedTransport):
         self._client, self._path = client, path
         self.url = f"{str(client.base_url).rstrip('/')}{path}"
 
-    def _post(self, request: httpx.Request, body: bytes, seconds: float) -> Any:
+    def _post(self, request: Request, seconds: float) -> Any:
         try:
-            return self._response(self._begin(request, body, seconds).http_response)
+            return self._response(self._begin(request, seconds).http_response)
         except Exception as error:
             return self._response(self._refusal(error))
 
-    async def _post_async(self, request: httpx.Request, body: bytes, seconds: float) -> Any:
+    async def _post_async(self, request: Request, seconds: float) -> Any:
         try:
-            return self._response((await self._begin(request, body, seconds)).http_response)
+            return self._response((await self._begin(request, seconds)).http_response)
         except Exception as error:
             return self._response(self._refusal(error))
 
-    def _begin(self, request: httpx.Request, body: bytes, seconds: float) -> Any:
+    def _begin(self, request: Request, seconds: float) -> Any:
         self._note_secrets(vars(self._client))
-        fields = from_json(body)  # the client of a cloud moves some of them into the URL
+        fields = from_json(request.body)  # the client of a cloud moves some of them into the URL
         headers = {name: value for name, value in request.headers.items() if name != "host"}
         options = {
             "headers": headers | _UNREAD,

@@ -6,15 +6,22 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
-
-import httpx
+from urllib.parse import urljoin
 
 from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import ConfigurationError, ProviderError, ResponseInvalid
-from agentloop.wire.http.borrowed import BorrowedTransport
-from agentloop.wire.http.patience import Patience, network_error, proxy_refusal
 from agentloop.wire.http.pool import PooledTransport
+from agentloop.wire.http.route import Route
+from agentloop.wire.http.transport import (
+    Patience,
+    Request,
+    Response,
+    Transport,
+    Url,
+    network_error,
+    proxy_refusal,
+)
 
 LARGEST_REPLY = 100 * 2**20
 LARGEST_PIECE = 2**17
@@ -34,14 +41,13 @@ _OURS = ("host", "content-length", "transfer-encoding")
 class Reply:
     """A response whose body is still to be read. Header names are in lower case."""
 
-    def __init__(self, response: httpx.Response, patience: Patience) -> None:
-        self.status = response.status_code
+    def __init__(self, response: Response, patience: Patience) -> None:
+        self.status = response.status
         self.headers = {
             name.decode("latin-1").lower(): value.decode("latin-1").strip()
-            for name, value in response.headers.raw
+            for name, value in response.headers
         }
-        assert isinstance(response.stream, httpx.AsyncByteStream)  # noqa: S101
-        self._chunks, self.close = aiter(response.stream), response.stream.aclose
+        self._next_chunk, self.close = response.read, response.close
         self._patience, self._room = patience, LARGEST_REPLY
         compressed = self.headers.get("content-encoding", "identity").lower() != "identity"
         self._inflater: Any = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
@@ -56,7 +62,7 @@ class Reply:
             if self._more_to_inflate:
                 piece = self._inflated(self._inflater.unconsumed_tail)
                 self._room -= len(piece)
-            elif (chunk := await anext(self._chunks, None)) is None:
+            elif (chunk := await self._next_chunk()) is None:
                 return b""
             else:
                 piece = self._inflated(chunk) if self._inflater and chunk else chunk
@@ -103,18 +109,15 @@ class Session:
         url: str,
         headers: Mapping[str, str],
         settings: Settings,
-        transport: httpx.AsyncBaseTransport | None,
+        transport: Transport | None,
     ) -> None:
         try:
-            self._url = httpx.URL(url)
-        except httpx.InvalidURL as error:
+            self._url = Url.parse(url)
+        except ValueError as error:
             raise ConfigurationError(f"The provider's URL is not valid: {error}") from None
-        self._headers = httpx.Headers({**_STANDARD, "host": self._url.netloc.decode()})
-        self._headers.update(_checked(headers))
+        self._headers = {"host": self._url.authority(), **_STANDARD, **_checked(headers)}
         self._silence_seconds = settings.timeout_seconds
-        if transport is None and settings.http_client is not None:
-            transport = BorrowedTransport.of(settings.http_client)
-        self._transport = transport or PooledTransport(self._url, settings.env)
+        self._transport = transport or _transport_for(self._url, settings)
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -132,22 +135,16 @@ class Session:
         After a 303 the server is already at work, so a retry asks for the result again and
         does not post again.
         """
-        headers = self._headers
-        if extra_headers:
-            headers = headers.copy()
-            headers.update(_checked(extra_headers))
+        headers = self._headers | _checked(extra_headers) if extra_headers else self._headers
         posted, url = call.memo.pop(self, (None, None))
         method, url = ("GET", url) if posted == body else ("POST", self._url)
         for hop in range(MOST_REDIRECTS):
             patience = Patience(call.waiter, call.deadline, self._silence_seconds)
-            stream = httpx.ByteStream(body if method == "POST" else b"")
-            request = httpx.Request(
-                method, url, headers=headers, stream=stream, extensions={"patience": patience}
-            )
+            request = Request(method, url, headers, body if method == "POST" else b"", patience)
             if method == "GET":
                 call.memo[self] = body, url
             try:
-                reply = Reply(await self._transport.handle_async_request(request), patience)
+                reply = Reply(await self._transport.send(request), patience)
             except ProviderError as error:
                 error.request_sent = error.request_sent or hop > 0 or method == "GET"
                 raise
@@ -168,28 +165,43 @@ class Session:
                 break
         raise _bad_redirect(f"The server redirected {hop + 1} times.", reply)
 
-    def _target(self, url: httpx.URL, reply: Reply) -> httpx.URL:
+    def _target(self, url: Url, reply: Reply) -> Url:
         try:
-            target = url.join(reply.headers["location"])
-        except (KeyError, ValueError, httpx.InvalidURL):
+            target = Url.parse(urljoin(str(url), reply.headers["location"]))
+        except (KeyError, ValueError):
             raise _bad_redirect("The server redirected, but to no valid URL.", reply) from None
-        if (target.scheme, target.netloc) != (self._url.scheme, self._url.netloc):
+        if target._replace(target=self._url.target) != self._url:
             raise _bad_redirect(
-                f"The server redirected to {target.scheme}://{target.netloc.decode()}, another "
+                f"The server redirected to {target.scheme}://{target.authority()}, another "
                 "origin. If you trust it with your key and prompts, use it as the base URL.",
                 reply,
             )
         return target
 
 
+def _transport_for(url: Url, settings: Settings) -> Transport:
+    client = settings.http_client
+    if client is None:
+        if (route := Route(url, settings.env)).secure_proxy is None:
+            return PooledTransport(route)
+        import httpx  # it does TLS inside TLS. With no connection kept, there is none to close.
+
+        tls, limits = route.tls_context(), httpx.Limits(max_keepalive_connections=0)
+        proxy = httpx.Proxy(str(route.secure_proxy), ssl_context=tls, headers=route.proxy_headers)
+        client = httpx.Client(proxy=proxy, verify=tls, limits=limits, trust_env=False)
+    from agentloop.wire.http.borrowed import BorrowedTransport
+
+    return BorrowedTransport.of(client)
+
+
 def _bad_redirect(message: str, reply: Reply) -> ProviderError:
     return ProviderError(message, status_code=reply.status, phase="redirect", request_sent=True)
 
 
-def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not _LEGAL_NAME.fullmatch(name) or name.lower() in _OURS:
             raise ConfigurationError(f"{name!r} cannot be set as a header.")
         if not (value.isascii() and value.isprintable()):
             raise ConfigurationError(f"The header {name} holds a line break or non-ASCII text.")
-    return headers
+    return {name.lower(): value for name, value in headers.items()}

@@ -10,7 +10,7 @@ from agentloop.errors import ConfigurationError
 from agentloop.wire import Endpoint
 
 if TYPE_CHECKING:
-    import httpx
+    from agentloop.wire.http.transport import Transport
 
 CHAT_PATH = "/chat/completions"
 RESPONSES_PATH = "/responses"
@@ -35,7 +35,7 @@ def find_endpoint(
     *,
     default_url: str | None = None,
     versioned: bool = False,
-) -> tuple[Endpoint, httpx.AsyncBaseTransport | None]:
+) -> tuple[Endpoint, Transport | None]:
     """The endpoint, and the transport if `http_client` is a client of the openai package.
 
     It reads `<PROVIDER>_BASE_URL` and `<PROVIDER>_API_KEY`. A provider with a `default_url` is a
