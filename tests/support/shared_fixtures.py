@@ -1,6 +1,7 @@
 """Fixtures for the tests of the core and of every plugin."""
 
 import os
+import signal
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,11 @@ from agentloop.waiting import AsyncioWaiter, BlockingWaiter
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the programs that the tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=MODES, ids=str)
