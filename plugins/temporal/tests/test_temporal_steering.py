@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from agentloop_openai.testing import chat_reply
@@ -302,7 +303,7 @@ async def test_an_agent_that_cannot_work_here_is_refused_when_the_worker_is_made
         (careful(), "a list"),
         ([Agent(client=FakeClient())], "its own name"),
         ([careful(), careful()], "its own name"),
-        ([Agent(client=FakeClient(), name="a", store=object())], "has a store"),
+        ([Agent(client=FakeClient(), name="a", store=SimpleNamespace(claim=print))], "has a store"),
         ([Agent([whose], client=FakeClient(), name="a")], "takes deps"),
     ):
         with pytest.raises(ConfigurationError, match=reason):
