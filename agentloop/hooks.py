@@ -19,7 +19,7 @@ from agentloop.transcript import ToolCallPart
 
 Implementation = Callable[[Mapping[str, Any]], Any]
 Registry = Mapping[str, list[Implementation]]
-Resolve = Callable[[Awaitable[Any]], Awaitable[Any]]
+Decide = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 WATCHERS: dict[type, str] = {
     events.ConversationStarted: "on_conversation_start",
@@ -104,10 +104,10 @@ def logged(name: str) -> Iterator[None]:
 
 
 class Hooks:
-    """One run's hooks. `resolve` waits for what an async hook returns."""
+    """One run's hooks. `decide` calls a deciding hook, and waits for its answer."""
 
-    def __init__(self, registry: Registry, context: ConversationContext, resolve: Resolve) -> None:
-        self.registry, self._context, self._resolve = registry, context, resolve
+    def __init__(self, registry: Registry, context: ConversationContext, decide: Decide) -> None:
+        self.registry, self._context, self._decide = registry, context, decide
 
     def watch(self, event: events.Event) -> list[Awaitable[Any]]:
         """Call the watchers of an event. The caller runs what the async ones return."""
@@ -124,8 +124,7 @@ class Hooks:
         return unfinished
 
     async def _ask(self, implementation: Implementation, **facts: object) -> Any:
-        answer = implementation({**facts, "context": self._context})
-        return await self._resolve(answer) if isawaitable(answer) else answer
+        return await self._decide(lambda: implementation({**facts, "context": self._context}))
 
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         """Pass the request through each hook in turn."""

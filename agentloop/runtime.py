@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
 from operator import attrgetter
@@ -79,7 +79,7 @@ class LocalRuntime:
         self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
         self.now = time.monotonic
         self._stuck: list[Job[None]] = []
-        self._hooks = Hooks(registry, context, lambda it: call.waiter.resolve(it, call.deadline))
+        self._hooks = Hooks(registry, context, self._decide)
 
     def new_id(self) -> str:
         return new_id()
@@ -137,25 +137,27 @@ class LocalRuntime:
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         if "prepare_request" not in self._hooks.registry:
             return request
-        return await self._in_scope(self._hooks.prepare_request(request))
+        return await self._hooks.prepare_request(request)
 
     async def before_tool(self, call: ToolCallPart) -> Verdict | None:
         if "before_tool" not in self._hooks.registry:
             return None
-        return await self._in_scope(self._hooks.before_tool(call))
+        return await self._hooks.before_tool(call)
 
     async def recover(self, request: ModelRequest, error: ProviderError) -> bool:
-        return await self._in_scope(self._hooks.recover(request, error))
+        return await self._hooks.recover(request, error)
 
-    async def _in_scope(self, deciding: Awaitable[T]) -> T:
-        scope = self._scope("", self._call.deadline)
-        token = CURRENT.set(scope)
+    async def _decide(self, hook: Callable[[], Any]) -> Any:
+        """In a copy of the context, so that no Ctrl-C can leave the scope set in the caller's."""
+        scope, context = self._scope("", self._call.deadline), copy_context()
+        context.run(CURRENT.set, scope)
         try:
-            return await deciding
+            if not isawaitable(answer := context.run(hook)):
+                return answer
+            job = context.run(self._waiter.start_task, lambda: answer)
+            return await self._waiter.finish(job, self._call.deadline)
         finally:
             scope.open = False
-            with suppress(ValueError):  # the garbage collector closes us from another context
-                CURRENT.reset(token)
 
     def _scope(self, call_id: str, deadline: float) -> Scope:
         return Scope(self._context, call_id, deadline, self._ledger, self._hooks, self._parent)

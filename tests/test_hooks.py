@@ -1,6 +1,6 @@
 import asyncio
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 
 import pytest
 from scenes import Summaries, add, results
@@ -176,3 +176,12 @@ def test_a_stuck_async_watcher_does_not_use_up_the_deadline(mode, skipping_clock
     client = FakeClient(*[call("add", a=n, b=1) for n in range(5)], "Done.")
     assert mode.run(Agent([add], client=client, hooks=[hook(on_response=stuck)])).text == "Done."
     assert skipping_clock.skipped <= 5
+
+
+def test_a_deciding_hook_runs_outside_the_callers_context():
+    """Or a Ctrl-C at the wrong moment could make every later run a sub-agent of this one."""
+    callers, during = Context(), []
+    agent = Agent(
+        client=FakeClient("A"), hooks=[hook(prepare_request=lambda: during.extend(callers))]
+    )
+    assert (callers.run(agent.run, "Go"), during, list(callers)) == ("A", [], [])
