@@ -1,4 +1,5 @@
 import gc
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Literal
@@ -83,10 +84,22 @@ def test_a_type_with_no_schema_is_refused():
         Agent(client=FakeClient()).run("Go", output_type=Agent)
 
 
-def test_output_types_made_on_the_fly_are_not_kept():
-    agent, types = Agent(client=FakeClient(*['{"cents": 5}'] * 200)), weakref.WeakSet()
-    for number in range(200):
+@pytest.mark.parametrize("runs", [200, pytest.param(2000, marks=pytest.mark.soak)])
+def test_output_types_made_on_the_fly_are_not_kept(runs):
+    agent, types = Agent(client=FakeClient(*['{"cents": 5}'] * runs)), weakref.WeakSet()
+    for number in range(runs):
         types.add(made := create_model(f"Outcome{number}", cents=(int, ...)))
         assert agent.run_result("Go", output_type=made).output.cents == 5
     gc.collect()
     assert len(types) <= 64
+
+
+def test_2000_runs_with_one_output_type_leave_nothing_behind():
+    agent, blocks = Agent(client=(client := FakeClient())), []
+    for _ in range(4):
+        client.replies.extend(['{"cents": 5}'] * 500)
+        assert all(agent.run_result("Go", output_type=Outcome).output for _ in range(500))
+        client.requests.clear()
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[-1] - blocks[1] < 500

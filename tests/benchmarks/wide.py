@@ -14,7 +14,6 @@ import resource
 import ssl
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,12 +22,11 @@ from pathlib import Path
 import task
 import trustme
 from agentloop_openai.testing import chat_reply
-from agentloop_sqlite import SQLiteStore
 from pydantic import BaseModel
 from run import mock_server
 
 from agentloop import Agent, Transcript, hookimpl, tool
-from agentloop.testing import MODES, FakeClient, Reply, ScriptedServer, call
+from agentloop.testing import MODES, Reply, ScriptedServer, call
 from agentloop.transcript import ImagePart
 
 JOBS = {}
@@ -170,19 +168,6 @@ def rounds_saved_and_loaded(size):
     with mock_server() as port, agent_at(f"http://127.0.0.1:{port}") as agent:
         transcript = agent.run_result(task.prompt(size, size=2048)).transcript
     yield lambda mode: Transcript.model_validate_json(transcript.model_dump_json())
-
-
-@job(10_000)
-def conversations_stored(size):
-    with (
-        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        SQLiteStore(Path(folder, "db")) as store,
-    ):
-        filler = Agent(client=FakeClient(*["Hi."] * size), store=store)
-        for _ in range(size):
-            filler.run("Hello")
-        with rounds_of(10, store=store) as work:
-            yield lambda mode: (work(mode), store.load(store.conversations(limit=50)[0].id))
 
 
 @job(500)
