@@ -162,7 +162,8 @@ class Agent:
     ) -> ConversationResult[Output]:
         """Answer a prompt, and return the text, typed output, transcript and summary."""
         run = self._begin(prompt, BlockingWaiter(), False, output_type, **options)
-        return drive(RunStream[Output](run).finish())
+        events: RunStream[Output] = RunStream(run)
+        return drive(events.finish())
 
     def converse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
@@ -206,7 +207,8 @@ class Agent:
     ) -> ConversationResult[Output]:
         """The same as `run_result`, in async code."""
         run = self._begin(prompt, AsyncioWaiter(), False, output_type, **options)
-        return await AsyncRunStream[Output](run).finish()
+        events: AsyncRunStream[Output] = AsyncRunStream(run)
+        return await events.finish()
 
     async def aconverse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]

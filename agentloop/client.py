@@ -118,7 +118,8 @@ class Client(ABC):
         return f"<{type(self).__name__} {self.name}:{self.model}>"
 
     async def _response(self, request: ModelRequest, call: Call) -> ModelResponse:
-        return await Flow[ClientEvent, ModelResponse](*self._flow(request, call)).finish()
+        flow: Flow[ClientEvent, ModelResponse] = Flow(*self._flow(request, call))
+        return await flow.finish()
 
     def _flow(self, request: ModelRequest, call: Call) -> tuple[Any, Any]:
         response = None

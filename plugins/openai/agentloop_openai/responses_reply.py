@@ -22,7 +22,7 @@ def read_response(reply: Json, request: ModelRequest) -> Decoded:
     items: list[Json] = []
     seen: set[str] = set()
     refused = unfinished = False
-    # Remarks made on the way would spoil a typed answer, which is parsed from all of the text.
+    # Remarks made on the way could spoil a typed answer, which is parsed from the turn's text.
     answered = request.output_schema and "final_answer" in [i.get("phase") for i in reply["output"]]
     for item in reply["output"]:
         if item["type"] == "function_call":
