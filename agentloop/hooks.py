@@ -106,8 +106,8 @@ def logged(name: str) -> Iterator[None]:
 class Hooks:
     """One run's hooks. `decide` calls a deciding hook, and waits for its answer."""
 
-    def __init__(self, registry: Registry, context: ConversationContext, decide: Decide) -> None:
-        self.registry, self._context, self._decide = registry, context, decide
+    def __init__(self, registry: Registry, context: ConversationContext) -> None:
+        self.registry, self._context = registry, context
 
     def watch(self, event: events.Event) -> list[Awaitable[Any]]:
         """Call the watchers of an event. The caller runs what the async ones return."""
@@ -123,16 +123,16 @@ class Hooks:
                 logger().exception("The hook %s failed.", name)
         return unfinished
 
-    async def _ask(self, implementation: Implementation, **facts: object) -> Any:
-        return await self._decide(lambda: implementation({**facts, "context": self._context}))
+    async def _ask(self, decide: Decide, implementation: Implementation, **facts: object) -> Any:
+        return await decide(lambda: implementation({**facts, "context": self._context}))
 
-    async def prepare_request(self, request: ModelRequest) -> ModelRequest:
+    async def prepare_request(self, request: ModelRequest, decide: Decide) -> ModelRequest:
         """Pass the request through each hook in turn."""
         # A hook that sets a header in place must not set it for the agent's other runs.
         own = {name: deepcopy(getattr(request, name)) for name in ("extra_body", "extra_headers")}
         request = request.model_copy(update=own)
         for implementation in self.registry.get("prepare_request", ()):
-            changed = await self._ask(implementation, request=request)
+            changed = await self._ask(decide, implementation, request=request)
             if not isinstance(changed, ModelRequest | None):
                 raise ConfigurationError(
                     f"prepare_request must return a ModelRequest or None: got {type(changed)}."
@@ -140,23 +140,23 @@ class Hooks:
             request = changed or request
         return request
 
-    async def before_tool(self, call: ToolCallPart) -> Verdict | None:
+    async def before_tool(self, call: ToolCallPart, decide: Decide) -> Verdict | None:
         """The strictest verdict, or None if nobody objects."""
         verdicts: list[object] = []
         for implementation in self.registry.get("before_tool", ()):
             verdicts.append(Deny("the check of this call failed."))
             with logged("before_tool"):
-                verdict = await self._ask(implementation, call=call)
+                verdict = await self._ask(decide, implementation, call=call)
                 if not isinstance(verdict, Allow | Ask | Deny | None):
                     raise TypeError(f"expected Allow(), Ask(), Deny() or None, not {type(verdict)}")
                 verdicts[-1] = verdict
         return next((v for kind in (Deny, Ask) for v in verdicts if isinstance(v, kind)), None)
 
-    async def recover(self, request: ModelRequest, error: ProviderError) -> bool:
+    async def recover(self, request: ModelRequest, error: ProviderError, decide: Decide) -> bool:
         """Whether some hook wants the failed call made again."""
         for implementation in self.registry.get("recover", ()):
             with logged("recover"):
-                if await self._ask(implementation, request=request, error=error) is True:
+                if await self._ask(decide, implementation, request=request, error=error) is True:
                     return True
         return False
 

@@ -79,7 +79,7 @@ class LocalRuntime:
         self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
         self.now = time.monotonic
         self._stuck: list[Job[None]] = []
-        self._hooks = Hooks(registry, context, self._decide)
+        self._hooks = Hooks(registry, context)
 
     def new_id(self) -> str:
         return new_id()
@@ -137,15 +137,15 @@ class LocalRuntime:
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         if "prepare_request" not in self._hooks.registry:
             return request
-        return await self._hooks.prepare_request(request)
+        return await self._hooks.prepare_request(request, self._decide)
 
     async def before_tool(self, call: ToolCallPart) -> Verdict | None:
         if "before_tool" not in self._hooks.registry:
             return None
-        return await self._hooks.before_tool(call)
+        return await self._hooks.before_tool(call, self._decide)
 
     async def recover(self, request: ModelRequest, error: ProviderError) -> bool:
-        return await self._hooks.recover(request, error)
+        return await self._hooks.recover(request, error, self._decide)
 
     async def _decide(self, hook: Callable[[], Any]) -> Any:
         """In a copy of the context, so that no Ctrl-C can leave the scope set in the caller's."""

@@ -83,7 +83,7 @@ class Batch:
             except Exception as error:
                 self._finish(call, result_of_error(call, error))
                 continue
-            resumed = call.id in run.transcript.started_calls
+            resumed = call.id in self._started_earlier
             decision = run.decisions.get(call.id, resumed or None)
             verdict: object = Deny() if decision is False else decision
             if not isinstance(verdict, Deny):
@@ -105,7 +105,7 @@ class Batch:
     def _check(self, call: ToolCallPart) -> _Ready:
         tools = self._run.plan.tools
         tool = tools.get(call.tool_name)
-        if call.id in self._run.transcript.started_calls and not (tool and tool.idempotent):
+        if call.id in self._started_earlier and not (tool and tool.idempotent):
             raise ToolError(OUTCOME_UNKNOWN)
         if tool is None:
             names = ", ".join(tools) or "none"

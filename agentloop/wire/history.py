@@ -20,6 +20,12 @@ from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import HostedToolPart, Message, Part, TextPart
 from agentloop.wire.codec import Codec, Items
 
+PIECE_BYTES = 2**16
+
+Piece = bytes | memoryview
+Body = list[Piece]
+"""A request's JSON, in pieces, so that a long history is sent from where it is kept."""
+
 _ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -104,30 +110,36 @@ class BodyEncoder:
     def _reset(self) -> None:
         self._rebuilder = Rebuilder(self._codec.call_id)
         self._settled: tuple[Message, ...] = ()
-        self._bytes = bytearray()
+        self._pieces: list[Piece] = []
+        self._last: tuple[Message | None, Piece] = None, b""
 
-    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> bytes:
-        """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
+    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: Piece) -> Body:
+        """The body: the encoded `tools`, `settings` and vendor fields, and then the history."""
         codec, fields = self._codec, _merged(settings, request.extra_body)
         if codec.history_field in request.extra_body or "tools" in request.extra_body:
             raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
         fields.pop(codec.history_field, None)
+        fields[codec.history_field] = preamble = codec.encode_preamble(request)
         self._settle(request.messages[:-1])
-        last: Items = ()
-        if request.messages:
-            # The last message is encoded again next time, when it may have changed.
-            message = request.messages[-1]
-            rebuilder = deepcopy(self._rebuilder) if message.tool_calls else self._rebuilder
-            last = codec.mark_last(self._items(message, rebuilder, is_last=True), request)
-        opening = [dump(fields)[:-1], b"," if fields else b""]
-        opening += [b'"tools":[', tools, b"],"] if tools else []
-        history: list[bytes | bytearray] = [
-            listed(codec.encode_preamble(request)),
-            self._bytes,
-            listed(last),
-        ]
-        pieces = [each for piece in history if piece for each in (b",", piece)]
-        return b"".join([*opening, dump(codec.history_field), b":[", *pieces[1:], b"]}"])
+        body: Body = [b'{"tools":[', tools, b"],"] if tools else [b"{"]
+        body += dump(fields)[1:-2], b"," if preamble and self._pieces else b"", *self._pieces
+        if last := self._encode_last(request):
+            body += b"," if preamble or self._pieces else b"", last
+        return [*body, b"]}"]
+
+    def _encode_last(self, request: ModelRequest) -> Piece:
+        """The last message stays apart from the others, because it may change or be marked."""
+        if not request.messages:
+            return b""
+        message = request.messages[-1]
+        from_user = message.role == "user"
+        rebuilder = self._rebuilder if from_user else deepcopy(self._rebuilder)
+        items = self._items(message, rebuilder, is_last=True)
+        marked = self._codec.mark_last(items, request)
+        encoded = listed(marked)
+        if from_user and marked is items:
+            self._last = message, encoded
+        return encoded
 
     def _items(self, message: Message, rebuilder: Rebuilder, *, is_last: bool) -> Items:
         if (origin := message.intact_origin()) and origin.author == self._author:
@@ -156,13 +168,23 @@ class BodyEncoder:
             count = 0
         try:
             for message in messages[count:]:
-                if encoded := listed(self._items(message, self._rebuilder, is_last=False)):
-                    self._bytes += b"," if self._bytes else b""
-                    self._bytes += encoded
+                (last, encoded), self._last = self._last, (None, b"")
+                if message is not last:
+                    encoded = listed(self._items(message, self._rebuilder, is_last=False))
+                if encoded:
+                    self._keep(encoded)
         except BaseException:
             self._reset()
             raise
         self._settled = messages
+
+    def _keep(self, encoded: Piece) -> None:
+        """Small messages share a piece, and a large one is never copied."""
+        pieces = self._pieces
+        if pieces and len(pieces[-1]) + len(encoded) < PIECE_BYTES:
+            pieces[-1] = b",".join((pieces[-1], encoded))
+        else:
+            pieces += (b",", encoded) if pieces else (encoded,)
 
 
 def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,6 +208,6 @@ def dump(value: object) -> bytes:
         raise ConfigurationError(f"The request cannot be written as JSON: {error}") from None
 
 
-def listed(items: Items) -> bytes:
+def listed(items: Items) -> Piece:
     """The items as JSON, without the brackets around them."""
-    return dump(items)[1:-1] if items else b""
+    return memoryview(dump(items))[1:-1] if items else b""

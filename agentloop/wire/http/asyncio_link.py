@@ -43,7 +43,7 @@ class AsyncioLink(asyncio.BufferedProtocol):
             raise ConnectionResetError("closed during the handshake")
         self._transport = secure
 
-    async def send(self, data: bytes, until: float) -> None:
+    async def send(self, data: bytes | memoryview, until: float) -> None:
         if not self._transport.is_closing():  # what went wrong is for `receive` to say
             self._transport.write(data)
 

@@ -53,7 +53,7 @@ class BorrowedTransport:
         def send(request: Request, seconds: float) -> Any:
             method, url, headers = request.method, str(request.url), request.headers
             built = client.build_request(
-                method, url, headers=headers, content=request.body, timeout=seconds
+                method, url, headers=headers, content=b"".join(request.body), timeout=seconds
             )
             return client.send(built, stream=True, follow_redirects=False)
 

@@ -7,10 +7,12 @@ from contextlib import suppress
 import httptools
 
 from agentloop.errors import ResponseInvalid
+from agentloop.wire.history import Body
 from agentloop.wire.http.links import Link
 from agentloop.wire.http.transport import Patience, network_error
 
 MOST_BYTES_WITHOUT_BODY = 2**18
+MOST_BYTES_JOINED = 2**20
 
 
 class Exchange:
@@ -29,14 +31,15 @@ class Exchange:
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
-    async def start(self, line: str, headers: Mapping[str, str], body: bytes) -> None:
+    async def start(self, line: str, headers: Mapping[str, str], body: Body) -> None:
         """Send the request, and read the response up to the end of its headers."""
         assert self._link  # noqa: S101
         fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        head = f"{line} HTTP/1.1\r\n{fields}content-length: {len(body)}\r\n\r\n".encode()
+        size = sum(map(len, body))
+        head = f"{line} HTTP/1.1\r\n{fields}content-length: {size}\r\n\r\n".encode()
         # The server may hang up on us with an answer, such as a 413.
         with suppress(OSError):
-            for data in (head + body,) if len(body) < 2**16 else (head, body):
+            for data in (b"".join((head, *body)),) if size < MOST_BYTES_JOINED else (head, *body):
                 await self._link.send(data, self._patience.until())
             self._sent = True
         while not self.status:

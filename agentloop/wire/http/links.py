@@ -25,7 +25,7 @@ class Link(Protocol):
     async def start_tls(self, context: ssl.SSLContext, host: str, until: float) -> None:
         """Shake hands, and encrypt from here on."""
 
-    async def send(self, data: bytes, until: float) -> None:
+    async def send(self, data: bytes | memoryview, until: float) -> None:
         """Send all of `data`."""
 
     async def receive(self, until: float) -> bytes:
@@ -68,7 +68,7 @@ class BlockingLink:
         )
         self._persist(secure.do_handshake, False, until)
 
-    async def send(self, data: bytes, until: float) -> None:
+    async def send(self, data: bytes | memoryview, until: float) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[self._persist(self._socket.send, rest, until) :]

@@ -131,7 +131,7 @@ class PooledTransport:
         brief = Patience(patience.waiter, patience.until_connected(), patience.silence_seconds)
         exchange = Exchange(link, self._route.first_hop[0], brief, release=lambda link: None)
         try:
-            await exchange.start(f"CONNECT {authority}", {"host": authority, **headers}, b"")
+            await exchange.start(f"CONNECT {authority}", {"host": authority, **headers}, [])
         except ProviderError as error:
             error.phase, error.request_sent = "proxy", False
             raise

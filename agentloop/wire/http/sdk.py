@@ -54,7 +54,8 @@ class SdkTransport(BorrowedTransport):
 
     def _begin(self, request: Request, seconds: float) -> Any:
         self._note_secrets(vars(self._client))
-        fields = from_json(request.body)  # the client of a cloud moves some of them into the URL
+        # Decoded, because the client of a cloud moves some of them into the URL.
+        fields = from_json(b"".join(request.body))
         headers = {name: value for name, value in request.headers.items() if name != "host"}
         options = {
             "headers": headers | _UNREAD,

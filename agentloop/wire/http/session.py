@@ -11,6 +11,7 @@ from urllib.parse import urljoin
 from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import ConfigurationError, ProviderError, ResponseInvalid
+from agentloop.wire.history import Body
 from agentloop.wire.http.pool import PooledTransport
 from agentloop.wire.http.route import Route
 from agentloop.wire.http.transport import (
@@ -129,7 +130,7 @@ class Session:
         if isinstance(self._transport, PooledTransport):
             self._transport.close()
 
-    async def post(self, body: bytes, extra_headers: Mapping[str, str], call: Call) -> Reply:
+    async def post(self, body: Body, extra_headers: Mapping[str, str], call: Call) -> Reply:
         """Send a request. Neither it nor its credentials follow a redirect to another origin.
 
         After a 303 the server is already at work, so a retry asks for the result again and
@@ -140,7 +141,7 @@ class Session:
         method, url = ("GET", url) if posted == body else ("POST", self._url)
         for hop in range(MOST_REDIRECTS):
             patience = Patience(call.waiter, call.deadline, self._silence_seconds)
-            request = Request(method, url, headers, body if method == "POST" else b"", patience)
+            request = Request(method, url, headers, body if method == "POST" else [], patience)
             if method == "GET":
                 call.memo[self] = body, url
             try:

@@ -10,6 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from agentloop.errors import Phase, ProviderError, ProviderTimeout, ProviderUnavailable
 from agentloop.waiting import Waiter
+from agentloop.wire.history import Body
 
 CONNECT_SECONDS = 10.0
 
@@ -66,7 +67,7 @@ class Request(NamedTuple):
     method: str
     url: Url
     headers: Mapping[str, str]
-    body: bytes
+    body: Body
     patience: Patience
 
 

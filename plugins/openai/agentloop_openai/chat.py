@@ -14,7 +14,7 @@ from agentloop.wire import Decoded, Items, Json
 from agentloop.wire.truncation import check_prompt
 from agentloop_openai.chat_reply import read_completion, wire_call
 from agentloop_openai.chat_stream import ChatStream
-from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, result_text
+from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, result_text, said_in
 from agentloop_openai.quirks import MISTRAL_MODELS, Quirks
 
 if TYPE_CHECKING:
@@ -81,8 +81,10 @@ class ChatCodec(OpenAIStyleCodec):
             }
         if stream and self.quirks.stream_options:
             fields["stream_options"] = {"include_usage": True}
-        optional = {self.quirks.max_tokens_field: request.max_tokens, "stream": stream}
-        return {**fields, **{name: value for name, value in optional.items() if value}}
+        settings: Json = {**fields, "stream": True} if stream else {**fields}
+        if request.max_tokens:
+            settings[self.quirks.max_tokens_field] = request.max_tokens
+        return settings
 
     def encode_tools(self, request: ModelRequest) -> Items:
         """Each local tool in its envelope."""
@@ -116,7 +118,7 @@ class ChatCodec(OpenAIStyleCodec):
                 label = f"Files from the call {result.call_id} of {result.tool_name}:"
                 said += [TextPart(text=label), *result.media]
             items.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
-        said += [p for p in message.content if isinstance(p, TextPart | ImagePart | DocumentPart)]
+        said += said_in(message)
         if said and items and not self.quirks.user_after_tool:
             items.append({"role": "assistant", "content": _BRIDGE})
         if len(said) == 1 and said[0].type == "text":
@@ -165,7 +167,7 @@ class ChatCodec(OpenAIStyleCodec):
             return decoded
         ollama = reply.get("system_fingerprint") == "fp_ollama"
         state = check_prompt(request, decoded.usage.input_tokens, drops_messages=ollama)
-        return decoded._replace(state=state)
+        return decoded._replace(state=state) if state else decoded
 
     def stream_decoder(self) -> ChatStream:
         """A decoder for one stream."""

@@ -8,7 +8,14 @@ from pydantic_core import to_json
 
 from agentloop.errors import ConfigurationError, ProviderError
 from agentloop.provider import HostedTool, ModelRequest, ReasoningEffort, ToolChoice
-from agentloop.transcript import Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import (
+    DocumentPart,
+    ImagePart,
+    Message,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
 from agentloop.wire import Codec, Json, schema_in_prompt
 from agentloop.wire.schemas import strict_schema
 from agentloop_openai.failures import classify
@@ -108,6 +115,11 @@ def arguments_text(call: ToolCallPart, given: object = None) -> str:
 def result_text(result: ToolResultPart) -> str:
     """These APIs have no flag for a failed call, so its text says so."""
     return f"Error: {result.content}" if result.is_error else result.content
+
+
+def said_in(message: Message) -> list[TextPart | ImagePart | DocumentPart]:
+    """The parts of a user's message that are not results."""
+    return [p for p in message.content if p.type in ("text", "image", "document")]
 
 
 def refuse_media(message: Message) -> None:

@@ -17,6 +17,7 @@ from agentloop_openai.codec import (
     hosted_options,
     refuse_media,
     result_text,
+    said_in,
 )
 from agentloop_openai.responses_reply import read_response
 from agentloop_openai.responses_stream import ResponsesStream
@@ -124,7 +125,7 @@ class ResponsesCodec(OpenAIStyleCodec):
                 )
             return items
         items += map(_result, message.tool_results)
-        said = [p for p in message.content if isinstance(p, TextPart | ImagePart | DocumentPart)]
+        said = said_in(message)
         if len(said) == 1 and said[0].type == "text":
             items.append({"role": "user", "content": said[0].text})
         elif said:
