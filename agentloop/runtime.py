@@ -214,7 +214,7 @@ async def perform(
             value: Any = tool.function(**arguments)
             if tool.is_async:
                 value = await _own_cancellation_only(value)
-            elif isawaitable(value):  # an async function behind a plain decorator
+            elif not isinstance(value, str) and isawaitable(value):  # async, behind a decorator
                 value = await BlockingWaiter(waiter.event_loop()).resolve(value, scope.deadline)
         result = result_of(call, value)
     except Exception as error:

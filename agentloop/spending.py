@@ -1,6 +1,5 @@
 """Limits on tokens and dollars, shared between a run and the runs that it starts."""
 
-from collections.abc import Iterator
 from threading import Lock
 
 from pydantic import Field
@@ -30,23 +29,18 @@ class Ledger:
     """A run's spending. What is added here is also added to the ledgers above it."""
 
     def __init__(self, limit: SpendLimit | None = None, parent: "Ledger | None" = None) -> None:
-        self.limit, self.parent = limit, parent
+        self.limit = limit
+        self._above: tuple[Ledger, ...] = (parent, *parent._above) if parent else ()
         self.tokens = 0
         self.usd: float | None = None
         self.unpriced: str | None = None
         self.uncounted: str | None = None
         self._lock: Lock = parent._lock if parent else Lock()
 
-    def _upward(self) -> Iterator["Ledger"]:
-        ledger: Ledger | None = self
-        while ledger:
-            yield ledger
-            ledger = ledger.parent
-
     @property
     def needs_prices(self) -> bool:
         """Whether a dollar limit covers this run."""
-        return any(ledger.limit and ledger.limit.usd for ledger in self._upward())
+        return any(ledger.limit and ledger.limit.usd for ledger in (self, *self._above))
 
     @property
     def spent(self) -> Spending:
@@ -58,7 +52,7 @@ class Ledger:
         tokens = usage.total_tokens
         cost = estimate if usage.cost_usd is None else usage.cost_usd
         with self._lock:
-            for ledger in self._upward():
+            for ledger in (self, *self._above):
                 ledger.tokens += tokens
                 ledger.usd = add_reported(ledger.usd, cost)
                 if cost is None:
@@ -68,7 +62,7 @@ class Ledger:
 
     def check(self) -> None:
         """Raise if a limit is reached, or if there is no telling whether it is."""
-        for ledger in self._upward():
+        for ledger in (self, *self._above):
             if (limit := ledger.limit) is None:
                 continue
             if ledger.uncounted and (limit.tokens or (limit.usd and ledger.unpriced)):

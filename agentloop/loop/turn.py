@@ -161,10 +161,15 @@ def _called_since_prompt(run: Run) -> bool:
 
 def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
-    content = list(message.content)
-    for place, part in enumerate(content):
+    for part in message.content:
         if part.type == "tool_result" and len(part.content) > longest:
-            mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
-            content[place] = part.model_copy(update={"content": part.content[:longest] + mark})
-            message = message.model_copy(update={"content": tuple(content)})
+            content = tuple(_cut(part, longest) for part in message.content)
+            return message.model_copy(update={"content": content})
     return message
+
+
+def _cut(part: Part, longest: int) -> Part:
+    if part.type != "tool_result" or len(part.content) <= longest:
+        return part
+    mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
+    return part.model_copy(update={"content": part.content[:longest] + mark})

@@ -58,7 +58,7 @@ class Rebuilder:
         """The message as `Codec.encode_message` is promised it. It may be left with no content."""
         if message.role == "assistant":
             self._renamed = {}
-        parts = tuple(part for part in map(self._part, message.content) if part is not None)
+        parts = tuple([part for part in map(self._part, message.content) if part is not None])
         return (
             message if parts == message.content else message.model_copy(update={"content": parts})
         )

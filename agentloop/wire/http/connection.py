@@ -18,6 +18,8 @@ MOST_BYTES_JOINED = 2**20
 class Exchange:
     """A request, and then its `Response`."""
 
+    on_status = on_chunk_header = on_chunk_complete = None  # the parser is slow to find them absent
+
     def __init__(
         self, link: Link, host: str, patience: Patience, release: Callable[[Link], None]
     ) -> None:
