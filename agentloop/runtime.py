@@ -3,17 +3,16 @@
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
 from operator import attrgetter
-from threading import Lock
 from typing import Any, TypeVar
 
 from agentloop.client import Call, Client, Steps
 from agentloop.decisions import Verdict
-from agentloop.errors import ConfigurationError, ProviderError, StoreError, ToolError
+from agentloop.errors import ConfigurationError, ProviderError, StoreError
 from agentloop.events import Event
 from agentloop.hooks import Hooks, Registry, logged
 from agentloop.loop import Cancelled, ToolJob
@@ -23,41 +22,18 @@ from agentloop.scope import CURRENT, Scope
 from agentloop.spending import NO_PRICE, Ledger
 from agentloop.store import Journal
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.tools import AnyTool, result_of, result_of_error
-from agentloop.transcript import Entry, ToolCallPart, ToolResultPart, Transcript
-from agentloop.waiting import BlockingWaiter, Job, Overdue, Waiter
+from agentloop.tool_job import LocalToolJob
+from agentloop.tools import AnyTool
+from agentloop.transcript import Entry, ToolCallPart, Transcript
+from agentloop.waiting import Job, Overdue
 
 WATCHER_GRACE_SECONDS = 0.2
 LONGEST_WATCHER_SECONDS = 5.0
 STORE_GRACE_SECONDS = 2.0
 
 T = TypeVar("T")
-Outcome = tuple[ToolResultPart, float]
-Work = Callable[[], Coroutine[Any, Any, Outcome]]
 
 _is_done = attrgetter("done")
-
-
-class _ToolJob:
-    def __init__(self, start: Callable[[Work], Job[Outcome]], work: Work, scope: Scope) -> None:
-        self._work, self._scope = work, scope
-        self._first = Lock()  # taken by the call as it begins, or else by `cancel`
-        self._job = start(self._perform)
-        self.result = self._job.result
-
-    async def _perform(self) -> Outcome:
-        if not self._first.acquire(blocking=False):
-            raise Cancelled
-        return await self._work()
-
-    @property
-    def done(self) -> bool:
-        return self._job.done
-
-    def cancel(self) -> bool:
-        self._scope.abandoned = True
-        self._job.cancel()
-        return self._first.acquire(blocking=False)
 
 
 class LocalRuntime:
@@ -187,9 +163,7 @@ class LocalRuntime:
     ) -> ToolJob:
         if tool.deps_parameter and self._deps is not None:
             arguments["deps"] = self._deps
-        scope, waiter = self._scope(call.id, deadline), self._waiter
-        work = partial(perform, tool, call, arguments, scope, waiter)
-        return _ToolJob(waiter.start_task if tool.is_async else waiter.start_thread, work, scope)
+        return LocalToolJob(tool, call, arguments, self._scope(call.id, deadline), self._waiter)
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
         parent, waiter = self._parent, self._waiter
@@ -201,39 +175,6 @@ class LocalRuntime:
 def new_id() -> str:
     """A random id for a conversation or a call."""
     return os.urandom(12).hex()
-
-
-async def perform(
-    tool: AnyTool, call: ToolCallPart, arguments: Json, scope: Scope, waiter: Waiter
-) -> Outcome:
-    """Run a call where it was started, in a task or on a thread: its result, and its seconds."""
-    began = time.monotonic()
-    CURRENT.set(scope)
-    try:
-        with scope.hooks.around_tool(call):
-            value: Any = tool.function(**arguments)
-            if tool.is_async:
-                value = await _own_cancellation_only(value)
-            elif not isinstance(value, str) and isawaitable(value):  # async, behind a decorator
-                value = await BlockingWaiter(waiter.event_loop()).resolve(value, scope.deadline)
-        result = result_of(call, value)
-    except Exception as error:
-        result = result_of_error(call, error)
-    finally:
-        scope.open = False
-    return result, time.monotonic() - began
-
-
-async def _own_cancellation_only(running: Awaitable[T]) -> T:
-    """A tool that awaits some cancelled task has failed, and has not been cancelled itself."""
-    import asyncio
-
-    try:
-        return await running
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise ToolError("The tool failed with CancelledError.") from error
 
 
 async def _await_watchers(unfinished: list[Awaitable[Any]]) -> None:
