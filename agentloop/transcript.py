@@ -164,6 +164,24 @@ Entry = Message | ToolStart | ToolResultPart
 """One change to a transcript. Stores keep these, and `Transcript.apply` replays them."""
 
 
+class _CallOrder:
+    """Places one turn's results. It is kept while `turn` matches, or a batch would be quadratic."""
+
+    def __init__(self, turn: list[Message]) -> None:
+        calls = turn[0].tool_calls if turn else []
+        results = turn[1].tool_results if len(turn) > 1 else []
+        self.turn: list[Message] | None = turn
+        self._waiting = {call.id: number for number, call in enumerate(calls)}
+        self._taken = [self._waiting.pop(result.call_id, -1) for result in results]
+
+    def place(self, call_id: str) -> int:
+        self.turn = None  # until the result is in, in case of an interruption
+        if (number := self._waiting.pop(call_id, None)) is None:
+            raise TranscriptError(f"No call with the id {call_id!r} waits for a result.")
+        self._taken.insert(place := bisect(self._taken, number), number)
+        return place
+
+
 class Transcript(Record):
     """The messages so far. Save it with `model_dump_json`, and load it with `model_validate_json`.
 
@@ -171,6 +189,7 @@ class Transcript(Record):
         started_calls: The ids of pending calls that have begun to run.
     """
 
+    __slots__ = ("_order",)  # no private attribute, since those are compared and copied
     model_config = ConfigDict(frozen=False)
 
     version: Literal[1] = 1
@@ -238,19 +257,20 @@ class Transcript(Record):
             self.started_calls[:] = others if entry.withdrawn else sorted([*others, entry.call_id])
 
     def _add_result(self, result: ToolResultPart) -> None:
-        first = bool(self.messages) and self.messages[-1].role == "assistant"
-        asked = self.messages[-1:] if first else self.messages[-2:-1]
-        order = {p.id: n for m in asked for n, p in enumerate(m.content) if p.type == "tool_call"}
-        content = () if first or not asked else self.messages[-1].content
-        taken = [order.get(p.call_id, -1) for p in content if p.type == "tool_result"]
-        if result.call_id not in order or order[result.call_id] in taken:
-            raise TranscriptError(f"No call with the id {result.call_id!r} waits for a result.")
+        messages = self.messages
+        first = bool(messages) and messages[-1].role == "assistant"
+        turn = messages[-1:] if first else messages[-2:]
+        order: _CallOrder | None = getattr(self, "_order", None)
+        if first or order is None or order.turn != turn:
+            order = _CallOrder(turn)
+            object.__setattr__(self, "_order", order)
+        place = order.place(result.call_id)
         if first:
-            self.messages.append(Message(role="user", content=(result,)))
+            messages.append(Message(role="user", content=(result,)))
         else:
-            place = bisect(taken, order[result.call_id])
-            content = (*content[:place], result, *content[place:])
-            self.messages[-1] = self.messages[-1].model_copy(update={"content": content})
+            content = (*turn[-1].content[:place], result, *turn[-1].content[place:])
+            messages[-1] = turn[-1].model_copy(update={"content": content})
+        order.turn = messages[-2:]
         if result.call_id in self.started_calls:
             self.started_calls.remove(result.call_id)
 
