@@ -1,6 +1,5 @@
 """Typed results: the schema that the model is given, and the check of its answer."""
 
-import json
 import re
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -91,6 +90,8 @@ def schema_in_prompt(request: ModelRequest) -> ModelRequest:
     """Ask for the output schema in the system prompt, for a model that has no schema mode."""
     if request.output_schema is None:
         return request
+    import json
+
     wish = (
         "When you give your final answer, write one JSON object and nothing else. It must fit "
         f"this JSON Schema:\n{json.dumps(request.output_schema.json_schema, ensure_ascii=False)}"

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -97,7 +97,7 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
             for name, value in values.items():
                 if type(value) in (int, float) and isinstance(arguments.get(name), bool):
                     raise ToolError(f"Invalid arguments: {name}: Input should be a number")
-                if hasattr(value, "__next__"):  # pydantic would check its items only when read
+                if isinstance(value, Iterator):  # pydantic would check its items only when read
                     values[name] = list(value)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {describe(error)}") from None

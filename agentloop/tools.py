@@ -1,7 +1,6 @@
 """Functions as tools: their options, the check of a call, and the result that the model sees."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -185,6 +184,8 @@ def _text(value: object) -> str:
         try:
             return to_json(value, inf_nan_mode="strings", fallback=str).decode()
         except ValueError:  # pydantic refuses the lone surrogates that file names can hold
+            import json
+
             return json.dumps(value, default=lambda item: to_jsonable_python(item, fallback=str))
     except (ValueError, TypeError, RecursionError) as error:
         logger().error("A tool returned a %s that cannot be written as JSON.", type(value).__name__)

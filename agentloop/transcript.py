@@ -4,7 +4,6 @@ Invariants: the first message is the user's; results stand in the message right 
 calls, one each; and only the last turn may have calls without results.
 """
 
-import json
 import zlib
 from bisect import bisect
 from collections.abc import Sequence
@@ -199,6 +198,8 @@ class Transcript(Record):
     @classmethod
     def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
         """Load a saved transcript, or raise `TranscriptError` with the reason why not."""
+        import json
+
         try:
             saved = json.loads(json_data.encode() if isinstance(json_data, str) else json_data)
         except (ValueError, RecursionError) as error:

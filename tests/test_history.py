@@ -1,6 +1,8 @@
 """A request whose history was encoded earlier in the run has the same bytes as a fresh one."""
 
+import json
 import random
+import re
 
 import pytest
 from agentloop_anthropic.testing import messages_reply
@@ -15,6 +17,11 @@ APIS = {
     "responses": (responses_reply, {"LLM_PROVIDER": "openai"}),
     "messages": (messages_reply, {"LLM_PROVIDER": "anthropic"}),
 }
+
+
+def settings_for(api, server):
+    env = APIS[api][1] | {"OPENAI_BASE_URL": f"{server.url}/v1", "ANTHROPIC_BASE_URL": server.url}
+    return Settings.from_env(env | {"OPENAI_API_KEY": "key", "ANTHROPIC_API_KEY": "key"})
 
 
 def read(n: int) -> str:
@@ -42,6 +49,7 @@ class Editor:
         changes = [
             {},
             {},
+            {"messages": (*request.messages, Message.from_prompt("Be careful."))},
             {"messages": tuple(messages)},
             {"system": f"Rule {place}."},
             {"tools": ()},
@@ -70,9 +78,7 @@ def foreign_history():
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("hook", [None, "edits", "compaction"])
 def test_reused_encodings_equal_fresh_ones(mode, server, api, hook):
-    reply, env = APIS[api]
-    env = env | {"OPENAI_BASE_URL": f"{server.url}/v1", "ANTHROPIC_BASE_URL": server.url}
-    settings = Settings.from_env(env | {"OPENAI_API_KEY": "key", "ANTHROPIC_API_KEY": "key"})
+    reply, settings = APIS[api][0], settings_for(api, server)
     server.add(*[reply("Reading.", call("read", n=n)) for n in range(15)])
     server.default = reply("Done.")
     hooks = {None: [], "edits": [Editor(seed=7)], "compaction": [Compaction(500)]}[hook]
@@ -85,3 +91,22 @@ def test_reused_encodings_equal_fresh_ones(mode, server, api, hook):
         with build_client(settings) as fresh:
             mode.complete(fresh, request)
         assert server.requests[-1].body == sent.body
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_a_history_of_small_and_large_messages_arrives_whole(mode, server, api, system):
+    def page(size: int) -> str:
+        return "é" * size
+
+    sizes = [10, 30_000, 5, 190_000, 150_000, 7, 190_000, 9]
+    server.add(*[APIS[api][0](call("page", size=size)) for size in sizes])
+    server.default = APIS[api][0]("Done.")
+    settings = settings_for(api, server)
+    with build_client(settings) as client, build_client(settings) as fresh:
+        agent = Agent([page], client=client, system=system, hooks=[requests := Requests()])
+        mode.run(agent)
+        mode.complete(fresh, requests[-1])
+    *_, reused, whole = server.requests
+    assert reused.body == whole.body
+    assert list(map(len, re.findall("é+", json.dumps(reused.json, ensure_ascii=False)))) == sizes

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextvars
+import gc
 import threading
+import weakref
 
 import pytest
-from scenes import Summaries, add, reply, results
+from agentloop_openai.testing import chat_reply
+from scenes import Summaries, add, chat_agent, reply, results
 
 from agentloop import Agent, ModelOptions, ToolError, Transcript, current_call, events, tool
 from agentloop.errors import (
@@ -385,3 +388,19 @@ def test_a_stream_that_is_never_read_is_a_cancelled_run():
         pass
     assert (stream.summary.status, client.requests) == ("cancelled", [])
     assert agent.converse_result(stream.transcript).text == "Later."
+
+
+def test_a_finished_run_is_freed_without_the_cycle_collector(mode, server):
+    class Deps:
+        pass
+
+    server.add(chat_reply(call("add", a=1, b=2)), chat_reply("3"))
+    alive = weakref.ref(deps := Deps())
+    gc.disable()
+    try:
+        with chat_agent(server, [add]) as agent:
+            assert mode.run(agent, deps=deps).text == "3"
+        del deps
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -1,6 +1,8 @@
 """Transcripts as saved files: what comes back, and what is refused."""
 
+import copy
 import json
+import pickle
 from pathlib import Path
 from typing import get_args
 
@@ -201,6 +203,33 @@ def test_results_keep_the_order_of_their_calls_and_come_once():
     assert results(transcript) == [A_DONE, B_DONE]
     with pytest.raises(TranscriptError, match="'a'"):
         transcript.apply(A_DONE)
+
+
+@given(st.permutations(range(7)), st.integers(0, 6))
+def test_results_find_their_places_in_any_order_also_after_a_reload(arrivals, reloaded_at):
+    calls = [ToolCallPart(id=str(number), tool_name="t") for number in range(7)]
+    done = [ToolResultPart(call_id=call.id, tool_name="t", content="ok") for call in calls]
+    transcript = Transcript(messages=[user(TEXT), assistant(TEXT, *calls)])
+    for count, number in enumerate(arrivals):
+        if count == reloaded_at:
+            before, transcript = transcript, load(transcript.model_dump_json())
+            assert transcript == before
+        transcript.apply(done[number])
+        with pytest.raises(TranscriptError, match="No call"):
+            transcript.apply(done[arrivals[0]])
+    assert results(transcript) == done
+
+
+def test_a_result_is_placed_by_the_messages_as_they_are_now():
+    transcript = Transcript(messages=[user(TEXT), assistant(A, B)])
+    transcript.apply(A_DONE)
+    transcript.messages[1] = assistant(B, A)
+    transcript.apply(B_DONE)
+    assert results(transcript) == [B_DONE, A_DONE]
+    transcript.messages[2] = user(B_DONE)
+    transcript.apply(A_DONE)
+    assert results(transcript) == [B_DONE, A_DONE]
+    assert pickle.loads(pickle.dumps(transcript)) == copy.deepcopy(transcript) == transcript
 
 
 def test_a_new_message_says_of_each_pending_call_whether_it_had_started():

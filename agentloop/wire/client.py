@@ -18,7 +18,7 @@ from agentloop.secret import Secret, forget_locals, scrub
 from agentloop.transcript import Origin, TextPart, checksum
 from agentloop.wire.codec import Codec, StreamDecoder
 from agentloop.wire.failures import retry_after
-from agentloop.wire.history import BodyEncoder, Piece, listed
+from agentloop.wire.history import BodyEncoder, listed
 from agentloop.wire.sse import EventParser
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class WireClient(Client):
         self.name, self.model = endpoint.provider, codec.model
         self.hosted_tools, self.reports_cost = endpoint.hosted_tools, endpoint.reports_cost
         self._settings, self._transport = settings, transport
-        self._tools: tuple[object, Piece] = (None, b"")
+        self._tools: tuple[object, bytes] = (None, b"")
 
     @cached_property
     def _session(self) -> Session:
@@ -100,11 +100,11 @@ class WireClient(Client):
         if "_session" in vars(self):
             self._session.close()
 
-    def _encoded_tools(self, request: ModelRequest) -> Piece:
+    def _encoded_tools(self, request: ModelRequest) -> bytes:
         offered, (known, encoded) = (request.tools, request.hosted_tools), self._tools
         if offered != known:
             super().check(request)
-            encoded = listed(self.codec.encode_tools(request))
+            encoded = bytes(listed(self.codec.encode_tools(request)))
             self._tools = offered, encoded
         return encoded
 

@@ -5,7 +5,6 @@ rebuilt from its parts, without what that API would refuse. Within a run each me
 once: the bytes are kept here, never on the message, which a hook may copy and edit.
 """
 
-import json
 import re
 import zlib
 from collections.abc import Mapping
@@ -95,6 +94,8 @@ def _is_blank(part: Part) -> bool:
 
 def _as_text(part: HostedToolPart) -> TextPart:
     """No API takes another's hosted calls, so the model is told what came of them."""
+    import json
+
     lines = [f"[Used {part.kind}: {json.dumps(part.arguments, ensure_ascii=False)}]", part.output]
     lines += [f"- {source.title or ''} {source.url or ''}" for source in part.sources]
     return TextPart(text="".join(f"{line}\n" for line in lines if line))
@@ -113,7 +114,7 @@ class BodyEncoder:
         self._pieces: list[Piece] = []
         self._last: tuple[Message | None, Piece] = None, b""
 
-    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: Piece) -> Body:
+    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> Body:
         """The body: the encoded `tools`, `settings` and vendor fields, and then the history."""
         codec, fields = self._codec, _merged(settings, request.extra_body)
         if codec.history_field in request.extra_body or "tools" in request.extra_body:
