@@ -12,6 +12,7 @@ from agentloop.hooks import register
 from agentloop.loop import Plan, Run
 from agentloop.output import output_spec
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
+from agentloop.record import well_formed
 from agentloop.run_streams import AsyncRunStream, RunStream
 from agentloop.runtime import LocalRuntime, new_id
 from agentloop.scope import enclosing_scope
@@ -102,18 +103,18 @@ class Agent:
             raise ConfigurationError("tools must be a list of functions.")
         offered = list(tools)
         local = by_name(each for each in offered if not isinstance(each, HostedTool))
-        Message.model_rebuild()  # first, so that the models which hold messages reuse its schema
-        template = ModelRequest(
-            **vars(model_options) if model_options else {},
+        # Here and below, `model_construct` spares a start the building of a validator.
+        template = ModelRequest.model_construct(
+            **vars(ModelOptions(**vars(model_options))) if model_options else {},
             messages=(),
-            system=system,
+            system=system and well_formed(system),
             tools=tuple(each.schema for each in local.values()),
             hosted_tools=tuple(each for each in offered if isinstance(each, HostedTool)),
             max_tokens=max_tokens,
         )
         self.client = as_client(client)
         self.client.check(template)
-        self.plan = Plan(local, template, summary_options or SummaryOptions())
+        self.plan = Plan(local, template, summary_options or SummaryOptions.model_construct())
         self.name, self.deps, self.hooks, self.store = name, deps, register(hooks), store
         self.max_iterations, self.deadline_seconds = max_iterations, deadline_seconds
         self.spend_limit = spend_limit
@@ -354,7 +355,9 @@ class Agent:
             self.plan,
             runtime,
             context,
-            start if isinstance(start, Transcript) else Transcript(),
+            start
+            if isinstance(start, Transcript)
+            else Transcript.model_construct(messages=[], started_calls=[]),
             ledger,
             prompt=None if isinstance(start, Transcript) else Message.from_prompt(start),
             output=None if output_type is None else output_spec(output_type),

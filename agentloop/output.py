@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError, create_model
+from pydantic import PydanticUserError, ValidationError, create_model
 from pydantic_core import from_json
 
 from agentloop.errors import ConfigurationError, OutputInvalid, describe
@@ -48,6 +48,8 @@ def output_spec(output_type: Any) -> OutputSpec:
 
 @lru_cache(maxsize=64)
 def _from_type(output_type: Any) -> OutputSpec:
+    from pydantic import TypeAdapter
+
     adapter = TypeAdapter(output_type)
     schema = adapter.json_schema(schema_generator=Untitled)
     if wrapped := schema.get("type") != "object":  # the APIs want an object at the root
