@@ -2,8 +2,8 @@
 
     python wide.py [JOB ...]
 
-Each figure is the client's CPU in ms, the least of three runs. The model is a script in another
-process. Growth is the larger figure over the smaller, for the mode that grows most.
+Each figure is the client's CPU in ms, the least of up to five runs. The model is a script in
+another process. Growth is the larger figure over the smaller, for the mode that grows most.
 """
 
 import asyncio
@@ -199,13 +199,15 @@ def conversations_at_once(size):
         yield work
 
 
-def cpu_ms(work, mode):
-    samples = []
-    while len(samples) < 3 and sum(samples) < 10:
-        began = time.process_time()
-        work(mode)
-        samples.append(time.process_time() - began)
-    return min(samples) * 1e3
+def cpu_ms(works, mode):
+    """The least for each piece of work. They take turns, so that a slow spell falls on both."""
+    samples = [[] for _ in works]
+    while len(samples[-1]) < 5 and sum(samples[-1]) < 10:
+        for work, taken in zip(works, samples, strict=True):
+            began = time.process_time()
+            work(mode)
+            taken.append(time.process_time() - began)
+    return [min(taken) * 1e3 for taken in samples]
 
 
 def help_command():
@@ -230,12 +232,10 @@ def main():
     print(f"| job | size | {' | '.join(map(str, MODES))} | growth |\n|---{'|--:' * 6}|")
     for name in sys.argv[1:] or JOBS:
         usual, prepare = JOBS[name]
-        rows = []
-        for size in (usual, 10 * usual):
-            with prepare(size) as work:
-                rows.append([cpu_ms(work, mode) for mode in MODES])
-        cells = [f"{small:,.1f} / {large:,.1f}" for small, large in zip(*rows, strict=True)]
-        growth = max(large / small for small, large in zip(*rows, strict=True))
+        with prepare(usual) as small_job, prepare(10 * usual) as large_job:
+            pairs = [cpu_ms([small_job, large_job], mode) for mode in MODES]
+        cells = [f"{small:,.1f} / {large:,.1f}" for small, large in pairs]
+        growth = max(large / small for small, large in pairs)
         label = name.replace("_", " ")
         print(
             f"| {label} | {usual:,} / {10 * usual:,} | {' | '.join(cells)} | {growth:.1f}x |",

@@ -1,19 +1,18 @@
-"""The timings in the guide. Each is printed for a store, and for one ten times its size."""
+"""Times the SQLite store at a usual size and at ten times that size, in median ms of wall time."""
 
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
-import pytest
-from scenes import add
+from agentloop_sqlite import SQLiteStore
 
 from agentloop import Agent
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.testing import FakeClient, call
+from agentloop.testing import MODES, FakeClient, call
 from agentloop.transcript import Message, ToolResultPart, ToolStart
-
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 # Real runs would sync the disk 500,000 times to fill the store.
 COPIES = """
@@ -32,6 +31,10 @@ COMMIT;
 """
 
 
+def add(a: int, b: int) -> int:
+    return a + b
+
+
 def context(name):
     return ConversationContext(conversation_id=name, provider="p", model="m", iteration_limit=1)
 
@@ -45,29 +48,30 @@ def report(label, action, times=50):
     print(f"  {label}: {median(spans) * 1000:.2f} ms")
 
 
-def test_many_conversations(store):
-    def run(number):
+def many_conversations(store):
+    def run(mode, name):
         agent = Agent([add], client=FakeClient(call("add", a=1, b=2), "3"), store=store)
-        agent.run("1 + 2?", conversation_id=f"probe {number}")
+        assert mode.run(agent, "1 + 2?", conversation_id=name).text == "3"
 
-    run("original")
+    run(MODES[0], "original")
     for first, size in (1, 10_000), (10_000, 100_000):
         with closing(sqlite3.connect(store.path)) as connection:
             connection.executescript(COPIES.format(first=first, size=size))
         (middle,) = store.conversations(limit=size // 2)[-1:]
         assert middle.id == str(size // 2)
-        assert store.load(middle.id) == store.load("probe original")
+        assert store.load(middle.id) == store.load("original")
         print(f"\n{size} conversations")
-        report("run with one tool call", run)
-        report("load", lambda number: store.load(f"probe {number}"))
+        for mode in MODES:
+            report(f"run, {mode}", lambda n, mode=mode, size=size: run(mode, f"{size} {mode} {n}"))
+        report("load", lambda n, size=size: store.load(f"{size} {MODES[0]} {n}"))
         report("first page of 10", lambda _: store.conversations(limit=10))
         report("middle page", lambda _, middle=middle: store.conversations(limit=10, before=middle))
         report("by status", lambda _: store.conversations(limit=10, status="completed"))
         report("by correlation id", lambda _: store.conversations(limit=10, correlation_id="7"))
-        report("delete", lambda number: store.delete(f"probe {number}"))
+        report("delete", lambda n, size=size: store.delete(f"{size} {MODES[0]} {n}"))
 
 
-def test_a_long_conversation(store):
+def a_long_conversation(store):
     def one_round(_):
         asked = call("add", a=1, b=2)
         claim.append([Message(role="assistant", content=(asked,))])
@@ -84,3 +88,9 @@ def test_a_long_conversation(store):
         report("load", lambda _: store.load("long"), times=5)
         assert len(store.load("long").messages) == 1 + 2 * rounds
     claim.release(ConversationSummary(**vars(context("long")), status="completed"))
+
+
+if __name__ == "__main__":
+    for job in many_conversations, a_long_conversation:
+        with TemporaryDirectory() as folder, SQLiteStore(Path(folder, "agent.db")) as opened:
+            job(opened)
