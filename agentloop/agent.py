@@ -103,7 +103,8 @@ class Agent:
             raise ConfigurationError("tools must be a list of functions.")
         offered = list(tools)
         local = by_name(each for each in offered if not isinstance(each, HostedTool))
-        # Here and below, `model_construct` spares a start the building of a validator.
+        # Here and below, `model_construct` spares a start the building of a validator. Options,
+        # if there are any, still get checked and copied.
         template = ModelRequest.model_construct(
             **vars(ModelOptions(**vars(model_options))) if model_options else {},
             messages=(),

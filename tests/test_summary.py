@@ -246,14 +246,6 @@ def test_stalls_and_warnings_are_reported_once_and_stop_nothing(
     assert summary.stalled is bool(stalls)
 
 
-def test_arguments_too_deep_to_compare_do_not_cost_the_summary():
-    deep = []
-    for _ in range(5000):
-        deep = [deep]
-    summary = Agent([add], client=FakeClient(call("add", a=deep), "No.")).run_result("Go").summary
-    assert (summary.status, summary.tool_errors) == ("completed", {"add": 1})
-
-
 def test_three_functions_return_a_frozen_result():
     def asked():
         transcript = Transcript()

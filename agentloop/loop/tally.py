@@ -43,7 +43,6 @@ class Tally:
     tool_errors: dict[str, int] = field(default_factory=dict)
     tool_durations: dict[str, float] = field(default_factory=dict)
     repeats: dict[str, int] = field(default_factory=dict)
-    uncounted: list[ToolCallPart] = field(default_factory=list)
     failures: list[AttemptRecord] = field(default_factory=list)
     timeline: list[TurnRecord] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
@@ -168,25 +167,14 @@ class Tally:
     def _name(self, call: ToolCallPart) -> str:
         return call.tool_name if call.tool_name in self.tool_names else UNKNOWN_TOOL
 
-    def stalls(self, calls: list[ToolCallPart]) -> list[events.StallDetected]:
-        """Take note of requested calls, and report each that has just reached the threshold."""
-        self.uncounted += calls
-        # With no threshold, only the summary wants the counts, and one pass is much cheaper.
-        return self.count_repeats() if self.options.stall_threshold else []
-
-    def count_repeats(self) -> list[events.StallDetected]:
-        """Move the `uncounted` calls into `repeats`, which holds none of their arguments."""
-        calls, self.uncounted, stalls = self.uncounted, [], []
+    def stalls(self, calls: list[ToolCallPart]) -> Iterator[events.StallDetected]:
+        """Count requested calls, and report each that has just reached the stall threshold."""
         for call in calls:
-            try:
-                text = ascii([call.tool_name, _in_order(call.arguments), call.unparsed]).encode()
-            except (RecursionError, ValueError):  # no valid call, and no reason to lose a summary
-                continue
+            text = ascii([call.tool_name, _in_order(call.arguments), call.unparsed]).encode()
             key = f"{zlib.crc32(text)}-{zlib.adler32(text)}"
             self.repeats[key] = count = self.repeats.get(key, 0) + 1
             if count == self.options.stall_threshold:
-                stalls.append(events.StallDetected(self._name(call), count))
-        return stalls
+                yield events.StallDetected(self._name(call), count)
 
     def warnings(self, context: ConversationContext, now: float) -> Iterator[events.BudgetWarned]:
         """Report each `warn_at` fraction that has been reached since the last time."""
@@ -211,7 +199,6 @@ class Tally:
         now: float,
     ) -> ConversationSummary:
         """The summary of a run that ends now."""
-        self.count_repeats()
         most_repeated = max(self.repeats.values(), default=0)
         threshold = self.options.stall_threshold
         kinds = Counter((r.error_type, r.phase, r.request_sent) for r in self.failures)

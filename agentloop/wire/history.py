@@ -115,17 +115,21 @@ class BodyEncoder:
         self._last: tuple[Message | None, Piece] = None, b""
 
     def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> Body:
-        """The body: the encoded `tools`, `settings` and vendor fields, and then the history."""
+        """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
         codec, fields = self._codec, _merged(settings, request.extra_body)
         if codec.history_field in request.extra_body or "tools" in request.extra_body:
             raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
         fields.pop(codec.history_field, None)
-        fields[codec.history_field] = preamble = codec.encode_preamble(request)
         self._settle(request.messages[:-1])
-        body: Body = [b'{"tools":[', tools, b"],"] if tools else [b"{"]
-        body += dump(fields)[1:-2], b"," if preamble and self._pieces else b"", *self._pieces
-        if last := self._encode_last(request):
-            body += b"," if preamble or self._pieces else b"", last
+        body: Body = [dump(fields)[:-1], b"," if fields else b""]
+        body += (b'"tools":[', tools, b"],") if tools else ()
+        body.append(f'"{codec.history_field}":['.encode())
+        comma = b""
+        preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
+        for pieces in [preamble], self._pieces, [last]:
+            if any(pieces):
+                body += comma, *pieces
+                comma = b","
         return [*body, b"]}"]
 
     def _encode_last(self, request: ModelRequest) -> Piece:
@@ -138,7 +142,7 @@ class BodyEncoder:
         items = self._items(message, rebuilder, is_last=True)
         marked = self._codec.mark_last(items, request)
         encoded = listed(marked)
-        if from_user and marked is items:
+        if from_user and marked is items:  # it left the rebuilder alone, so it can settle as it is
             self._last = message, encoded
         return encoded
 
@@ -169,7 +173,8 @@ class BodyEncoder:
             count = 0
         try:
             for message in messages[count:]:
-                (last, encoded), self._last = self._last, (None, b"")
+                last, encoded = self._last
+                self._last = None, b""  # it holds only for the place where it stood
                 if message is not last:
                     encoded = listed(self._items(message, self._rebuilder, is_last=False))
                 if encoded:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Self, cast
 
 from agentloop.waiting import Waiter
+from agentloop.wire.history import Body
 from agentloop.wire.http.links import READ_SIZE, is_readable
 
 MOST_UNREAD = 2**20
@@ -43,9 +44,13 @@ class AsyncioLink(asyncio.BufferedProtocol):
             raise ConnectionResetError("closed during the handshake")
         self._transport = secure
 
-    async def send(self, data: bytes | memoryview, until: float) -> None:
-        if not self._transport.is_closing():  # what went wrong is for `receive` to say
-            self._transport.write(data)
+    async def send(self, pieces: Body, until: float) -> None:
+        if self._transport.is_closing():  # what went wrong is for `receive` to say
+            return
+        if len(pieces) == 1:
+            self._transport.write(pieces[0])
+        else:  # in one call: a second write that met a hang-up would lose the answer before it
+            self._transport.writelines(pieces)
 
     async def receive(self, until: float) -> bytes:
         while (left := until - time.monotonic()) > 0:

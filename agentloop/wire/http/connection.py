@@ -39,10 +39,11 @@ class Exchange:
         fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         size = sum(map(len, body))
         head = f"{line} HTTP/1.1\r\n{fields}content-length: {size}\r\n\r\n".encode()
+        small = size < MOST_BYTES_JOINED
+        pieces: Body = [b"".join((head, *body))] if small else [head, *filter(None, body)]
         # The server may hang up on us with an answer, such as a 413.
         with suppress(OSError):
-            for data in (b"".join((head, *body)),) if size < MOST_BYTES_JOINED else (head, *body):
-                await self._link.send(data, self._patience.until())
+            await self._link.send(pieces, self._patience.until())
             self._sent = True
         while not self.status:
             await self._receive()

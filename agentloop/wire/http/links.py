@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from agentloop.waiting import Waiter
+from agentloop.wire.history import Body
 
 if TYPE_CHECKING:
     import ssl
@@ -25,8 +26,8 @@ class Link(Protocol):
     async def start_tls(self, context: ssl.SSLContext, host: str, until: float) -> None:
         """Shake hands, and encrypt from here on."""
 
-    async def send(self, data: bytes | memoryview, until: float) -> None:
-        """Send all of `data`."""
+    async def send(self, pieces: Body, until: float) -> None:
+        """Send all of each piece, of which none is empty."""
 
     async def receive(self, until: float) -> bytes:
         """The next bytes, or none once the peer has closed."""
@@ -68,10 +69,11 @@ class BlockingLink:
         )
         self._persist(secure.do_handshake, False, until)
 
-    async def send(self, data: bytes | memoryview, until: float) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._persist(self._socket.send, rest, until) :]
+    async def send(self, pieces: Body, until: float) -> None:
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                rest = rest[self._persist(self._socket.send, rest, until) :]
 
     async def receive(self, until: float) -> bytes:
         return self._persist(self._socket.recv, READ_SIZE, until)

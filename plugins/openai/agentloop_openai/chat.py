@@ -81,10 +81,8 @@ class ChatCodec(OpenAIStyleCodec):
             }
         if stream and self.quirks.stream_options:
             fields["stream_options"] = {"include_usage": True}
-        settings: Json = {**fields, "stream": True} if stream else {**fields}
-        if request.max_tokens:
-            settings[self.quirks.max_tokens_field] = request.max_tokens
-        return settings
+        limit = {self.quirks.max_tokens_field: request.max_tokens} if request.max_tokens else {}
+        return {**fields, **limit, "stream": True} if stream else {**fields, **limit}
 
     def encode_tools(self, request: ModelRequest) -> Items:
         """Each local tool in its envelope."""

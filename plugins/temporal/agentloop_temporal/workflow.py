@@ -137,7 +137,6 @@ class ConversationWorkflow:
         try:
             outcome = await _outcome_of(run)
         except Suspended:
-            run.tally.count_repeats()  # or the journal would hold each call twice
             self._journal.append(to_json(Suspension(tally=run.tally, spent=Totals.of(run.ledger))))
             await link.start("notify", Task(), tries=1).task  # the worker now has every line
             self._moving = True
