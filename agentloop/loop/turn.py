@@ -161,11 +161,8 @@ def _called_since_prompt(run: Run) -> bool:
 
 def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
-    for part in message.content:
-        if part.type == "tool_result" and len(part.content) > longest:
-            content = tuple(_cut(part, longest) for part in message.content)
-            return message.model_copy(update={"content": content})
-    return message
+    parts = tuple([_cut(part, longest) for part in message.content])
+    return message if parts == message.content else message.model_copy(update={"content": parts})
 
 
 def _cut(part: Part, longest: int) -> Part:

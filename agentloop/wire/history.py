@@ -123,7 +123,7 @@ class BodyEncoder:
         self._settle(request.messages[:-1])
         body: Body = [dump(fields)[:-1], b"," if fields else b""]
         body += (b'"tools":[', tools, b"],") if tools else ()
-        body.append(f'"{codec.history_field}":['.encode())
+        body += dump(codec.history_field), b":["
         comma = b""
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
         for pieces in [preamble], self._pieces, [last]:
