@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import count
 
 import pytest
 from agentloop_anthropic.testing import messages_reply
@@ -29,10 +30,10 @@ def read(n: int) -> str:
 
 
 class Editor:
-    """Now and then rewrites one message, the system prompt or the tools."""
+    """In turn, adds a message, rewrites one, or changes the system prompt or the tools."""
 
     def __init__(self, seed):
-        self.random = random.Random(seed)
+        self.random, self.turns = random.Random(seed), count()
 
     @hookimpl
     def prepare_request(self, request):
@@ -54,7 +55,7 @@ class Editor:
             {"system": f"Rule {place}."},
             {"tools": ()},
         ]
-        return request.model_copy(update=self.random.choice(changes))
+        return request.model_copy(update=changes[next(self.turns) % len(changes)])
 
 
 class Requests(list):
