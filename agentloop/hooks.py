@@ -36,6 +36,8 @@ WATCHERS: dict[type, str] = {
     events.ConversationEnded: "on_conversation_end",
 }
 
+_NOTHING = nullcontext()
+
 
 def register(hooks: Iterable[object], base: Registry | None = None) -> Registry:
     """Check hook objects, load those given by name, and list their implementations after `base`."""
@@ -174,7 +176,7 @@ class Hooks:
     def around_tool(self, call: ToolCallPart) -> AbstractContextManager[object]:
         """Enter each hook's context manager. None of them can change the call's outcome."""
         if "around_tool" not in self.registry:
-            return nullcontext()
+            return _NOTHING
         stack = ExitStack()
         for implementation in self.registry["around_tool"]:
             with logged("around_tool"):

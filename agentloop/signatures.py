@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import from_json, to_json
 
@@ -88,8 +89,11 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
                 ) from None
         raise
     names = [parameter.name for parameter in parameters]
+    plain = {field.validation_alias: _plain_type(field) for field in model.model_fields.values()}
 
     def check(arguments: Json) -> Json:
+        if plain == {name: type(value) for name, value in arguments.items()}:
+            return {**arguments}
         # Going through JSON gives the tool its own copy, and lets strict types accept text.
         try:
             checked = model.__pydantic_validator__.validate_json(to_json(arguments))
@@ -104,6 +108,11 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
         return values
 
     return Arguments(schema, check)
+
+
+def _plain_type(field: FieldInfo) -> type | None:
+    """The parameter's type, if every value of exactly that type would pass unchanged."""
+    return field.annotation if field.annotation in (str, int, bool) and not field.metadata else None
 
 
 def _model(

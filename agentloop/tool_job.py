@@ -33,15 +33,16 @@ class LocalToolJob:
         return self._job.done
 
     def result(self) -> tuple[ToolResultPart, float]:
-        return self._job.result()
+        outcome, seconds = self._job.result()
+        return result_of(self._call, outcome) if isinstance(outcome, str) else outcome, seconds
 
     def cancel(self) -> bool:
         self._scope.abandoned = True
         self._job.cancel()
-        return self._first.acquire(blocking=False)
+        return self._first.acquire(False)
 
-    async def _perform(self) -> tuple[ToolResultPart, float]:
-        if not self._first.acquire(blocking=False):
+    async def _perform(self) -> tuple[ToolResultPart | str, float]:
+        if not self._first.acquire(False):
             raise Cancelled
         tool, call, scope, began = self._tool, self._call, self._scope, time.monotonic()
         CURRENT.set(scope)
@@ -53,7 +54,8 @@ class LocalToolJob:
                 elif type(value) is not str and isawaitable(value):  # async, behind a decorator
                     waiter = BlockingWaiter(self._waiter.event_loop())
                     value = await waiter.resolve(value, scope.deadline)
-            result = result_of(call, value)
+            # Text needs no work, and is wrapped sooner by the thread that waits than by this one.
+            result = value if type(value) is str else result_of(call, value)
         except Exception as error:
             result = result_of_error(call, error)
         finally:

@@ -244,36 +244,37 @@ class Transcript(Record):
 
     def apply(self, entry: Entry) -> None:
         """Make one change. A paused turn and its continuation become one message."""
-        if isinstance(entry, Message):
-            last = self.messages[-1] if self.messages else None
-            if last and last.stop_reason is StopReason.PAUSED and entry.role == "assistant":
-                self.messages[-1] = _joined(last, entry)
+        messages, started = self.messages, self.started_calls
+        if isinstance(entry, ToolStart):
+            others = [call_id for call_id in started if call_id != entry.call_id]
+            started[:] = others if entry.withdrawn else sorted([*others, entry.call_id])
+        elif isinstance(entry, Message):
+            paused = messages and messages[-1].stop_reason is StopReason.PAUSED
+            if paused and entry.role == "assistant":
+                messages[-1] = _joined(messages[-1], entry)
             else:
-                self.messages.append(entry)
-            self.started_calls.clear()
-        elif isinstance(entry, ToolResultPart):
-            self._add_result(entry)
+                messages.append(entry)
+            started.clear()
         else:
-            others = [call_id for call_id in self.started_calls if call_id != entry.call_id]
-            self.started_calls[:] = others if entry.withdrawn else sorted([*others, entry.call_id])
+            call_id = entry.call_id
+            if messages and call_id in [call.id for call in messages[-1].tool_calls]:
+                messages.append(Message(role="user", content=(entry,)))
+            else:
+                self._add_further_result(entry)
+            if call_id in started:
+                started.remove(call_id)
 
-    def _add_result(self, result: ToolResultPart) -> None:
+    def _add_further_result(self, result: ToolResultPart) -> None:
         messages = self.messages
-        first = bool(messages) and messages[-1].role == "assistant"
-        turn = messages[-1:] if first else messages[-2:]
+        turn = messages[-2:]
         order: _CallOrder | None = getattr(self, "_order", None)
-        if first or order is None or order.turn != turn:
+        if order is None or order.turn != turn:
             order = _CallOrder(turn)
             object.__setattr__(self, "_order", order)
         place = order.place(result.call_id)
-        if first:
-            messages.append(Message(role="user", content=(result,)))
-        else:
-            content = (*turn[-1].content[:place], result, *turn[-1].content[place:])
-            messages[-1] = turn[-1].model_copy(update={"content": content})
+        content = (*turn[-1].content[:place], result, *turn[-1].content[place:])
+        messages[-1] = turn[-1].model_copy(update={"content": content})
         order.turn = messages[-2:]
-        if result.call_id in self.started_calls:
-            self.started_calls.remove(result.call_id)
 
     def check_invariants(self) -> None:
         """Raise `TranscriptError`, naming the message, if no provider could continue from here."""

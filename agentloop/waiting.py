@@ -218,7 +218,7 @@ class BlockingWaiter(Waiter):
 
     async def _pause(self, seconds: float) -> None:
         # In short steps, because on Windows Ctrl-C cannot interrupt a lock.
-        self._asleep.acquire(timeout=min(seconds, 0.5))
+        self._asleep.acquire(True, min(seconds, 0.5))
 
     def _on_loop(self, callback: Callable[[AbstractEventLoop], None]) -> None:
         loop = self.event_loop()

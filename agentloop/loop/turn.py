@@ -80,9 +80,11 @@ class Turns:
             raise LoopBudgetExceeded(message, Status.ITERATION_LIMIT)
         await run.runtime.save()
         # Only the last message of a transcript can change, so the others are prepared once.
-        settled = max(len(self._sendable) - 1, 0)
-        self._sendable[settled:] = map(with_results_cut, run.transcript.messages[settled:])
-        changes: Json = {"messages": tuple(self._sendable), "max_tokens": self._allowance}
+        sendable, messages = self._sendable, run.transcript.messages
+        if sendable[-1:] != messages[len(sendable) - 1 : len(sendable)]:
+            sendable.pop()
+        sendable += map(with_results_cut, messages[len(sendable) :])
+        changes: Json = {"messages": tuple(sendable), "max_tokens": self._allowance}
         if run.output:
             changes["output_schema"] = run.output.schema
         if template.tool_choice == "required" and _called_since_prompt(run):
@@ -98,13 +100,14 @@ class Turns:
     def _accept(self, response: ModelResponse) -> ModelResponse:
         """Count a reply and record it, with nothing in between that could be interrupted."""
         run, discarded = self._run, _unusable(response)
-        estimate = run.runtime.estimate_cost(response) if response.usage.total_tokens else None
-        run.ledger.add(f"{response.provider}:{response.model}", response.usage, estimate)
+        usage, calls = response.usage, [] if discarded else response.tool_calls
+        estimate = run.runtime.estimate_cost(response) if usage.total_tokens else None
+        run.ledger.add(f"{response.provider}:{response.model}", usage, estimate)
         if not discarded:
             response = self._with_unique_ids(response)
             run.record(response.to_message())
         run.note(ResponseReceived(response, discarded, estimate))
-        for stall in () if discarded else run.tally.stalls(response.tool_calls):
+        for stall in run.tally.stalls(calls):
             run.note(stall)
         return response
 
@@ -161,12 +164,11 @@ def _called_since_prompt(run: Run) -> bool:
 
 def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
-    parts = tuple([_cut(part, longest) for part in message.content])
-    return message if parts == message.content else message.model_copy(update={"content": parts})
-
-
-def _cut(part: Part, longest: int) -> Part:
-    if part.type != "tool_result" or len(part.content) <= longest:
-        return part
-    mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
-    return part.model_copy(update={"content": part.content[:longest] + mark})
+    cut = {}
+    for part in message.content:
+        if part.type == "tool_result" and len(part.content) > longest:
+            mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
+            cut[id(part)] = part.model_copy(update={"content": part.content[:longest] + mark})
+    if not cut:
+        return message
+    return message.model_copy(update={"content": tuple(cut.get(id(p), p) for p in message.content)})

@@ -210,7 +210,10 @@ class WireClient(Client):
         error.request_id = error.request_id or self._request_id(reply)
 
     def _request_id(self, reply: Reply) -> str | None:
-        return next(filter(None, map(reply.headers.get, self.endpoint.request_id_headers)), None)
+        for name in self.endpoint.request_id_headers:
+            if found := reply.headers.get(name):
+                return found
+        return None
 
     def _decode(self, whole: Any, request: ModelRequest, request_id: str | None) -> ModelResponse:
         decoded = self.codec.decode(whole, request)

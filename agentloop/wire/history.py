@@ -30,6 +30,8 @@ _ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 def safe_name(name: str) -> str:
     """A tool name that every API accepts, for replaying one that a model made up."""
+    if name.isidentifier() and name.isascii():
+        return name[:64]
     return _ILLEGAL_IN_NAMES.sub("_", name)[:64] or "unnamed"
 
 
@@ -57,6 +59,8 @@ class Rebuilder:
         """The message as `Codec.encode_message` is promised it. It may be left with no content."""
         if message.role == "assistant":
             self._renamed = {}
+        elif not self._renamed and len(message.tool_results) == len(message.content):
+            return message
         parts = tuple([part for part in map(self._part, message.content) if part is not None])
         return (
             message if parts == message.content else message.model_copy(update={"content": parts})
@@ -106,6 +110,7 @@ class BodyEncoder:
 
     def __init__(self, codec: Codec, provider: str) -> None:
         self._codec, self._author = codec, (provider, codec.api, codec.model)
+        self._history_opens = dump(codec.history_field) + b":["
         self._reset()
 
     def _reset(self) -> None:
@@ -123,14 +128,16 @@ class BodyEncoder:
         self._settle(request.messages[:-1])
         body: Body = [dump(fields)[:-1], b"," if fields else b""]
         body += (b'"tools":[', tools, b"],") if tools else ()
-        body += dump(codec.history_field), b":["
+        body.append(self._history_opens)
         comma = b""
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
         for pieces in [preamble], self._pieces, [last]:
-            if any(pieces):
-                body += comma, *pieces
+            if pieces and pieces[0]:
+                body.append(comma)
+                body += pieces
                 comma = b","
-        return [*body, b"]}"]
+        body.append(b"]}")
+        return body
 
     def _encode_last(self, request: ModelRequest) -> Piece:
         """The last message stays apart from the others, because it may change or be marked."""

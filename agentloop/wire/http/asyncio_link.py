@@ -8,7 +8,7 @@ from typing import Self, cast
 
 from agentloop.waiting import Waiter
 from agentloop.wire.history import Body
-from agentloop.wire.http.links import READ_SIZE, is_readable
+from agentloop.wire.http.links import READ_SIZE, readability
 
 MOST_UNREAD = 2**20
 
@@ -73,9 +73,7 @@ class AsyncioLink(asyncio.BufferedProtocol):
         raise TimeoutError
 
     def is_quiet(self) -> bool:
-        if self._ended or self._unread or self._transport.is_closing():
-            return False
-        return not is_readable(self._transport.get_extra_info("socket").fileno())
+        return not (self._ended or self._unread or self._transport.is_closing() or self._readable())
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -86,6 +84,7 @@ class AsyncioLink(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._readable = readability(transport.get_extra_info("socket").fileno())
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer

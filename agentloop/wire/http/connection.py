@@ -2,7 +2,6 @@
 parsing."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 import httptools
 
@@ -13,6 +12,12 @@ from agentloop.wire.http.transport import Patience, network_error
 
 MOST_BYTES_WITHOUT_BODY = 2**18
 MOST_BYTES_JOINED = 2**20
+
+
+def opening(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+    """A request's first line and headers, all but its length."""
+    fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return f"{method} {target} HTTP/1.1\r\n{fields}".encode()
 
 
 class Exchange:
@@ -33,18 +38,17 @@ class Exchange:
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
-    async def start(self, line: str, headers: Mapping[str, str], body: Body) -> None:
+    async def start(self, opening: bytes, body: Body) -> None:
         """Send the request, and read the response up to the end of its headers."""
         assert self._link  # noqa: S101
-        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         size = sum(map(len, body))
-        head = f"{line} HTTP/1.1\r\n{fields}content-length: {size}\r\n\r\n".encode()
-        small = size < MOST_BYTES_JOINED
-        pieces: Body = [b"".join((head, *body))] if small else [head, *filter(None, body)]
-        # The server may hang up on us with an answer, such as a 413.
-        with suppress(OSError):
+        pieces: Body = [opening, b"content-length: %d\r\n\r\n" % size, *body]
+        pieces = [b"".join(pieces)] if size < MOST_BYTES_JOINED else [*filter(None, pieces)]
+        try:
             await self._link.send(pieces, self._patience.until())
             self._sent = True
+        except OSError:
+            pass  # the server may have hung up on us with an answer, such as a 413
         while not self.status:
             await self._receive()
 

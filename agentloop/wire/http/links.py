@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from agentloop.waiting import Waiter
@@ -39,20 +40,20 @@ class Link(Protocol):
         """Drop the link at once. Any thread may call this."""
 
 
-def is_readable(descriptor: int) -> bool:
-    """Whether a socket has bytes, or its end, waiting."""
+def readability(descriptor: int) -> Callable[[], object]:
+    """A test of whether a socket has bytes, or its end, waiting."""
     if sys.platform == "win32":  # elsewhere, select fails on descriptors above 1023
-        return bool(select.select([descriptor], [], [], 0)[0])
+        return lambda: select.select([descriptor], [], [], 0)[0]
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
-    return bool(poll.poll(0))
+    return partial(poll.poll, 0)
 
 
 class BlockingLink:
     """A `Link` that blocks its thread."""
 
     def __init__(self, connected: socket.socket) -> None:
-        self._socket = connected
+        self._socket, self._readable = connected, readability(connected.fileno())
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
@@ -91,7 +92,7 @@ class BlockingLink:
         raise TimeoutError
 
     def is_quiet(self) -> bool:
-        return not is_readable(self._socket.fileno())
+        return not self._readable()
 
     def close(self) -> None:
         self._socket.close()

@@ -13,7 +13,7 @@ from typing import Any
 
 from agentloop.errors import Phase, ProviderError
 from agentloop.waiting import Waiter
-from agentloop.wire.http.connection import Exchange
+from agentloop.wire.http.connection import Exchange, opening
 from agentloop.wire.http.links import BlockingLink, Link
 from agentloop.wire.http.route import Route
 from agentloop.wire.http.transport import Patience, Request, network_error, proxy_refusal
@@ -69,18 +69,16 @@ class PooledTransport:
     def __init__(self, route: Route) -> None:
         self._route = route
         self._idle: dict[tuple[int, Any], _Idle] = {}
+        self._last_opening: tuple[object, bytes] = None, b""
 
     async def send(self, request: Request) -> Exchange:
         """Send the request, and return once the headers are in."""
         route, patience = self._route, request.patience
-        target, headers = request.url.target, request.headers
-        if route.proxy_headers is not None and route.tls is None:
-            target, headers = str(request.url), {**headers, **route.proxy_headers}
         idle = await self._idle_for(patience.waiter)
         link = idle.take() or await self._connect(patience)
         exchange = Exchange(link, route.host, patience, idle.put)
         try:
-            await exchange.start(f"{request.method} {target}", headers, request.body)
+            await exchange.start(self._opening(request), request.body)
         except BaseException:
             await exchange.close()
             raise
@@ -92,6 +90,18 @@ class PooledTransport:
         for (process_id, _), idle in list(pools.items()):
             if process_id == os.getpid():
                 idle.close()
+
+    def _opening(self, request: Request) -> bytes:
+        """Most requests open as the last one did."""
+        route, (known, written) = self._route, self._last_opening
+        method, url, headers = wanted = request[:3]
+        if wanted != known:
+            if route.proxy_headers is not None and route.tls is None:
+                written = opening(method, str(url), {**headers, **route.proxy_headers})
+            else:
+                written = opening(method, url.target, headers)
+            self._last_opening = wanted, written
+        return written
 
     async def _idle_for(self, waiter: Waiter) -> _Idle:
         key = os.getpid(), None if waiter.blocking else waiter.event_loop()
@@ -131,7 +141,7 @@ class PooledTransport:
         brief = Patience(patience.waiter, patience.until_connected(), patience.silence_seconds)
         exchange = Exchange(link, self._route.first_hop[0], brief, release=lambda link: None)
         try:
-            await exchange.start(f"CONNECT {authority}", {"host": authority, **headers}, [])
+            await exchange.start(opening("CONNECT", authority, {"host": authority, **headers}), [])
         except ProviderError as error:
             error.phase, error.request_sent = "proxy", False
             raise

@@ -157,7 +157,7 @@ class ChatCodec(OpenAIStyleCodec):
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read the first choice."""
-        for holder in (reply, *(reply.get("choices") or ())[:1]):
+        for holder in reply, (reply.get("choices") or [reply])[0]:
             if holder.get("error"):
                 raise self.error(holder)
         decoded = read_completion(reply)

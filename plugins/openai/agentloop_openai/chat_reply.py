@@ -44,7 +44,9 @@ def read_completion(reply: Json) -> Decoded:
     if text:
         content.append(TextPart(text=text, citations=read_citations(message.get("annotations"))))
     turn: Json = {"role": "assistant", "content": said} if said else {"role": "assistant"}
-    turn |= {name: message[name] for name in _ECHOED if message.get(name) not in (None, [])}
+    for name in _ECHOED:
+        if name in message and message[name] not in (None, []):
+            turn[name] = message[name]
     for call, replayed in _calls(message):
         content.append(call)
         turn.setdefault("tool_calls", []).append(replayed)
