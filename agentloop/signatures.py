@@ -110,7 +110,7 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     return Arguments(schema, check)
 
 
-def _plain_type(field: FieldInfo) -> type | None:
+def _plain_type(field: FieldInfo) -> object:
     """The parameter's type, if every value of exactly that type would pass unchanged."""
     return field.annotation if field.annotation in (str, int, bool) and not field.metadata else None
 

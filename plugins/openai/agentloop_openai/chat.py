@@ -32,7 +32,8 @@ class ChatCodec(OpenAIStyleCodec):
 
     def __init__(self, model: str, quirks: Quirks) -> None:
         super().__init__(model, quirks)
-        if MISTRAL_MODELS.search(model):  # their templates check ids, whoever serves them
+        # Their templates check ids, whoever serves them.
+        if any(family in model.lower() for family in MISTRAL_MODELS):
             self.call_id = re.compile(r"[A-Za-z0-9]{9}")
 
     @cached_property

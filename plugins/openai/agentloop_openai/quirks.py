@@ -1,6 +1,5 @@
 """Where the servers of OpenAI's APIs differ, as data."""
 
-import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -69,7 +68,15 @@ _BY_HOST = {
     "ollama.com": _OLLAMA,
 }
 
-MISTRAL_MODELS = re.compile(r"(mi[sx]|magis|minis|devs|codes|pix)tral", re.IGNORECASE)
+MISTRAL_MODELS = (
+    "mistral",
+    "mixtral",
+    "magistral",
+    "ministral",
+    "devstral",
+    "codestral",
+    "pixtral",
+)
 
 
 def quirks_at(url: str) -> Quirks:
