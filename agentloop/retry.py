@@ -1,5 +1,7 @@
 """The one retry layer, and the attempt log that it keeps."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing

@@ -89,7 +89,7 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
                 ) from None
         raise
     names = [parameter.name for parameter in parameters]
-    plain = {field.validation_alias: _plain_type(field) for field in model.model_fields.values()}
+    plain = dict(zip(names, map(_plain_type, names, model.model_fields.values()), strict=True))
 
     def check(arguments: Json) -> Json:
         if plain == {name: type(value) for name, value in arguments.items()}:
@@ -110,9 +110,10 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     return Arguments(schema, check)
 
 
-def _plain_type(field: FieldInfo) -> object:
-    """The parameter's type, if every value of exactly that type would pass unchanged."""
-    return field.annotation if field.annotation in (str, int, bool) and not field.metadata else None
+def _plain_type(name: str, field: FieldInfo) -> object:
+    """The parameter's type, if each value of exactly that type would pass its check unchanged."""
+    bare = field.validation_alias == name and not field.metadata
+    return field.annotation if bare and field.annotation in (str, int, bool) else None
 
 
 def _model(

@@ -54,7 +54,7 @@ class LocalToolJob:
                 elif type(value) is not str and isawaitable(value):  # async, behind a decorator
                     waiter = BlockingWaiter(self._waiter.event_loop())
                     value = await waiter.resolve(value, scope.deadline)
-            # Text needs no work, and is wrapped sooner by the thread that waits than by this one.
+            # Text is left to `result`: a thread that has just woken is slow to build a model.
             result = value if type(value) is str else result_of(call, value)
         except Exception as error:
             result = result_of_error(call, error)

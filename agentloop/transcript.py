@@ -256,16 +256,16 @@ class Transcript(Record):
                 messages.append(entry)
             started.clear()
         else:
-            call_id = entry.call_id
-            if messages and call_id in [call.id for call in messages[-1].tool_calls]:
-                messages.append(Message(role="user", content=(entry,)))
-            else:
-                self._add_further_result(entry)
-            if call_id in started:
-                started.remove(call_id)
+            self._add_result(entry)
+            if entry.call_id in started:
+                started.remove(entry.call_id)
 
-    def _add_further_result(self, result: ToolResultPart) -> None:
+    def _add_result(self, result: ToolResultPart) -> None:
         messages = self.messages
+        calls = messages[-1].tool_calls if messages and messages[-1].role == "assistant" else []
+        if result.call_id in [call.id for call in calls]:
+            messages.append(Message(role="user", content=(result,)))
+            return
         turn = messages[-2:]
         order: _CallOrder | None = getattr(self, "_order", None)
         if order is None or order.turn != turn:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
 from agentloop_tools import web_search
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from scenes import add, results
 
 from agentloop import Agent, ApprovalRequired, tool
@@ -162,6 +162,35 @@ def test_values_that_only_resemble_the_type_run_nothing(given):
         pytest.fail("ran")
 
     assert outcome(pay, call("pay", **given)).content.startswith("Invalid arguments")
+
+
+def bare(text: str, count: int, flag: bool) -> str:
+    return repr((text, count, flag))
+
+
+def bounded(text: str, flag: bool, count: int = Field(gt=1)) -> str:
+    return repr((text, count, flag))
+
+
+def converted(text: Annotated[str, AfterValidator(str.upper)], count: int, flag: bool) -> str:
+    return repr((text, count, flag))
+
+
+@pytest.mark.parametrize(
+    ("function", "changes", "expected"),
+    [
+        (bare, {}, "('a', 1, True)"),
+        (bare, {"count": "2", "flag": 0}, "('a', 2, False)"),
+        (bare, {"count": True}, "Invalid arguments: count"),
+        (bare, {"text": None}, "Invalid arguments: text"),
+        (bare, {"other": 1}, "Invalid arguments: other"),
+        (bounded, {}, "Invalid arguments: count"),
+        (converted, {}, "('A', 1, True)"),
+    ],
+)
+def test_plain_types_are_converted_and_constrained_like_any_other(function, changes, expected):
+    given = {"text": "a", "count": 1, "flag": True} | changes
+    assert outcome(function, call(function.__name__, **given)).content.startswith(expected)
 
 
 @pytest.mark.parametrize(

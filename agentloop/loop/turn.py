@@ -100,14 +100,13 @@ class Turns:
     def _accept(self, response: ModelResponse) -> ModelResponse:
         """Count a reply and record it, with nothing in between that could be interrupted."""
         run, discarded = self._run, _unusable(response)
-        usage, calls = response.usage, [] if discarded else response.tool_calls
-        estimate = run.runtime.estimate_cost(response) if usage.total_tokens else None
-        run.ledger.add(f"{response.provider}:{response.model}", usage, estimate)
+        estimate = run.runtime.estimate_cost(response) if response.usage.total_tokens else None
+        run.ledger.add(f"{response.provider}:{response.model}", response.usage, estimate)
         if not discarded:
             response = self._with_unique_ids(response)
             run.record(response.to_message())
         run.note(ResponseReceived(response, discarded, estimate))
-        for stall in run.tally.stalls(calls):
+        for stall in () if discarded else run.tally.stalls(response.tool_calls):
             run.note(stall)
         return response
 
@@ -164,11 +163,10 @@ def _called_since_prompt(run: Run) -> bool:
 
 def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
-    cut = {}
-    for part in message.content:
+    for place, part in enumerate(message.content):
         if part.type == "tool_result" and len(part.content) > longest:
             mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
-            cut[id(part)] = part.model_copy(update={"content": part.content[:longest] + mark})
-    if not cut:
-        return message
-    return message.model_copy(update={"content": tuple(cut.get(id(p), p) for p in message.content)})
+            parts = list(message.content)
+            parts[place] = part.model_copy(update={"content": part.content[:longest] + mark})
+            message = message.model_copy(update={"content": tuple(parts)})
+    return message

@@ -15,7 +15,7 @@ import httpx
 import pytest
 from scenes import Summaries, add, chat_env
 
-from agentloop import Agent, errors
+from agentloop import Agent, errors, hookimpl
 from agentloop.events import TextDelta
 from agentloop.testing import Reply, altered, call
 from agentloop.wire.http import pool
@@ -84,6 +84,20 @@ def test_a_connection_that_went_stale_while_idle_costs_no_attempt(own, mode, las
     own.server.add(altered(own.reply(call("rest")), then_hang_up), own.reply("Done."))
     result = mode.run(own.agent([rest], env={"LLM_MAX_ATTEMPTS": "1"}))
     assert (result.text, own.server.connections) == ("Done.", 2)
+
+
+def test_a_request_carries_none_of_the_headers_of_the_one_before(own, mode):
+    class Sign:
+        @hookimpl
+        def prepare_request(self, request, context):
+            if context.correlation_id:
+                request.extra_headers["x-user"] = context.correlation_id
+
+    agent, users = own.agent(hooks=[Sign()]), ["a", "a", "b", None, "a"]
+    for user in users:
+        own.server.add(own.reply("Hi"))
+        mode.run(agent, correlation_id=user)
+    assert [request.headers.get("x-user") for request in own.server.requests] == users
 
 
 def test_a_connection_that_has_idled_too_long_is_not_trusted(own, mode, monkeypatch):
