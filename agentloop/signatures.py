@@ -93,7 +93,7 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
 
     def check(arguments: Json) -> Json:
         if plain == {name: type(value) for name, value in arguments.items()}:
-            return {**arguments}
+            return {name: arguments[name] for name in names}
         # Going through JSON gives the tool its own copy, and lets strict types accept text.
         try:
             checked = model.__pydantic_validator__.validate_json(to_json(arguments))
@@ -131,6 +131,8 @@ def _model(
     model = create_model(
         "Arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields
     )
+    if model.__class_vars__:
+        raise TypeError("it is Final or a ClassVar")
     schema = model.model_json_schema(schema_generator=Untitled)
     del schema["title"]
     return model, schema

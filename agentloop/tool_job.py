@@ -34,7 +34,7 @@ class LocalToolJob:
 
     def result(self) -> tuple[ToolResultPart, float]:
         outcome, seconds = self._job.result()
-        return result_of(self._call, outcome) if isinstance(outcome, str) else outcome, seconds
+        return (result_of(self._call, outcome) if isinstance(outcome, str) else outcome), seconds
 
     def cancel(self) -> bool:
         self._scope.abandoned = True

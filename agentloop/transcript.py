@@ -53,6 +53,7 @@ OUTCOME_UNKNOWN = (
     "It may have taken effect: check before you repeat it."
 )
 NEVER_RAN = "This call was not run, because the user wrote a new message first."
+_NOT_WAITING = "No call with the id {!r} waits for a result."
 
 Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart]
 
@@ -176,7 +177,7 @@ class _CallOrder:
     def place(self, call_id: str) -> int:
         self.turn = None  # until the result is in, in case of an interruption
         if (number := self._waiting.pop(call_id, None)) is None:
-            raise TranscriptError(f"No call with the id {call_id!r} waits for a result.")
+            raise TranscriptError(_NOT_WAITING.format(call_id))
         self._taken.insert(place := bisect(self._taken, number), number)
         return place
 
@@ -262,8 +263,9 @@ class Transcript(Record):
 
     def _add_result(self, result: ToolResultPart) -> None:
         messages = self.messages
-        calls = messages[-1].tool_calls if messages and messages[-1].role == "assistant" else []
-        if result.call_id in [call.id for call in calls]:
+        if messages and messages[-1].role == "assistant":
+            if result.call_id not in [call.id for call in messages[-1].tool_calls]:
+                raise TranscriptError(_NOT_WAITING.format(result.call_id))
             messages.append(Message(role="user", content=(result,)))
             return
         turn = messages[-2:]

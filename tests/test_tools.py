@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Annotated, Literal
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Annotated, Final, Literal
 
 import pytest
 from agentloop_tools import web_search
@@ -191,6 +191,20 @@ def converted(text: Annotated[str, AfterValidator(str.upper)], count: int, flag:
 def test_plain_types_are_converted_and_constrained_like_any_other(function, changes, expected):
     given = {"text": "a", "count": 1, "flag": True} | changes
     assert outcome(function, call(function.__name__, **given)).content.startswith(expected)
+
+
+def test_keywords_come_in_the_order_of_the_signature():
+    cached = cache(bare)
+    outcome(cached, call("bare", text="a", count=1, flag=True))
+    outcome(cached, call("bare", flag=True, count=1, text="a"))
+    assert cached.cache_info().hits == 1
+
+
+def test_a_final_parameter_is_refused_by_name():
+    def fixed(size: Final[int] = 5) -> None: ...
+
+    with pytest.raises(ConfigurationError, match="parameter 'size'"):
+        Agent([fixed], client=FakeClient())
 
 
 @pytest.mark.parametrize(

@@ -241,3 +241,13 @@ def test_a_new_message_says_of_each_pending_call_whether_it_had_started():
     transcript.check_invariants()
     assert [result.content for result in results(transcript)] == [OUTCOME_UNKNOWN, NEVER_RAN]
     assert transcript.started_calls == []
+
+
+@pytest.mark.parametrize(
+    "after", [[assistant(B)], [assistant(A), user(A_DONE)], [assistant(A), assistant(TEXT)]]
+)
+def test_a_result_that_no_call_waits_for_changes_nothing(after):
+    transcript = Transcript(messages=[user(TEXT), *after])
+    with pytest.raises(TranscriptError, match="No call with the id 'a' waits"):
+        transcript.apply(A_DONE)
+    assert transcript.messages == [user(TEXT), *after]

@@ -81,7 +81,7 @@ class Turns:
         await run.runtime.save()
         # Only the last message of a transcript can change, so the others are prepared once.
         sendable, messages = self._sendable, run.transcript.messages
-        if sendable[-1:] != messages[len(sendable) - 1 : len(sendable)]:
+        if 0 < len(sendable) <= len(messages) and sendable[-1] is not messages[len(sendable) - 1]:
             sendable.pop()
         sendable += map(with_results_cut, messages[len(sendable) :])
         changes: Json = {"messages": tuple(sendable), "max_tokens": self._allowance}

@@ -92,9 +92,9 @@ class PooledTransport:
                 idle.close()
 
     def _opening(self, request: Request) -> bytes:
-        """Most requests open as the last one did."""
+        """Most requests open as the last one did. Nobody changes headers once they are sent."""
         route, (known, written) = self._route, self._last_opening
-        method, url, headers = wanted = request[:3]
+        method, url, headers = wanted = request.method, request.url, request.headers
         if wanted != known:
             if route.proxy_headers is not None and route.tls is None:
                 written = opening(method, str(url), {**headers, **route.proxy_headers})

@@ -158,9 +158,10 @@ class ChatCodec(OpenAIStyleCodec):
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read the first choice."""
-        for holder in reply, (reply.get("choices") or [reply])[0]:
-            if holder.get("error"):
-                raise self.error(holder)
+        if reply.get("error"):
+            raise self.error(reply)
+        if (choice := reply["choices"][0]).get("error"):
+            raise self.error(choice)
         decoded = read_completion(reply)
         if not self.quirks.may_cut_prompt:
             return decoded
