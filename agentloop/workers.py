@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,31 +22,9 @@ IDLE_SECONDS = 10.0
 Work = tuple[Callable[[], object], Callable[[], object]]
 
 
-class _Worker:
-    """A thread that stands in `idle` while it is free, and ends when it has stood there long."""
-
-    def __init__(self, idle: list[_Worker]) -> None:
-        self.inbox: list[Work] = []
-        self.asleep = threading.Lock()
-        self.asleep.acquire()
-        threading.Thread(target=self._serve, args=(idle,), name="agentloop", daemon=True).start()
-
-    def _serve(self, idle: list[_Worker]) -> None:
-        while True:
-            if not self.asleep.acquire(True, IDLE_SECONDS):
-                with suppress(ValueError):  # not idle: someone is about to hand us work
-                    return idle.remove(self)
-                continue
-            work, then = self.inbox.pop()
-            work()
-            idle.append(self)
-            then()
-            del work, then
-
-
 class _Workers:
     def __init__(self) -> None:
-        self.idle: list[_Worker] = []
+        self.idle: list[SimpleQueue[Work]] = []
         self.loops: list[tuple[threading.Thread, AbstractEventLoop]] = []
         self.lock = threading.Lock()
 
@@ -59,11 +38,25 @@ def submit(work: Callable[[], object], then: Callable[[], object]) -> None:
     """Run `work` on a free thread or a new one. `then` follows once that thread is free again."""
     idle = _workers(os.getpid()).idle
     try:
-        worker = idle.pop()
+        inbox = idle.pop()
     except IndexError:
-        worker = _Worker(idle)
-    worker.inbox.append((work, then))
-    worker.asleep.release()
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox, idle), name="agentloop", daemon=True).start()
+    inbox.put((work, then))
+
+
+def _serve(inbox: SimpleQueue[Work], idle: list[SimpleQueue[Work]]) -> None:
+    while True:
+        try:
+            work, then = inbox.get(timeout=IDLE_SECONDS)
+        except Empty:
+            with suppress(ValueError):  # not idle: someone is about to hand us work
+                return idle.remove(inbox)
+            continue
+        work()
+        idle.append(inbox)
+        then()
+        del work, then
 
 
 def background_loop() -> AbstractEventLoop:
