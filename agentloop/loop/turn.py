@@ -163,10 +163,10 @@ def _called_since_prompt(run: Run) -> bool:
 
 def with_results_cut(message: Message, longest: int = LONGEST_RESULT) -> Message:
     """A message as it is sent: very long results are cut, and marked so."""
+    parts: list[Part] = []
     for place, part in enumerate(message.content):
         if part.type == "tool_result" and len(part.content) > longest:
             mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
-            parts = list(message.content)
+            parts = parts or list(message.content)
             parts[place] = part.model_copy(update={"content": part.content[:longest] + mark})
-            message = message.model_copy(update={"content": tuple(parts)})
-    return message
+    return message.model_copy(update={"content": tuple(parts)}) if parts else message
