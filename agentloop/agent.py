@@ -4,27 +4,26 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypedDict, Unpack
 
+from agentloop._local.runtime import LocalRuntime, new_id
 from agentloop.client import Call, as_client
 from agentloop.config import Settings, build_client
 from agentloop.decisions import Deny
 from agentloop.errors import ApprovalRequired, ConfigurationError, ToolError, check_types
 from agentloop.hooks import register
-from agentloop.loop import Plan, Run
-from agentloop.output import output_spec
+from agentloop.loop import Ledger, Plan, Run, SpendLimit
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
 from agentloop.record import well_formed
 from agentloop.run_streams import AsyncRunStream, RunStream
-from agentloop.runtime import LocalRuntime, new_id
 from agentloop.scope import enclosing_scope
-from agentloop.spending import Ledger, SpendLimit
-from agentloop.store import Journal, Store
+from agentloop.store import Store
+from agentloop.store._journal import Journal
 from agentloop.summary import (
     ConversationContext,
     ConversationResult,
     Output,
     SummaryOptions,
 )
-from agentloop.tools import AnyTool, ToolOptions, by_name, tool
+from agentloop.tools import AnyTool, ToolOptions, by_name, output_spec, tool
 from agentloop.transcript import Message, Prompt, Transcript
 from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
 

@@ -12,18 +12,18 @@ from itertools import dropwhile, takewhile
 from threading import Lock
 from typing import NamedTuple
 
+from agentloop._tokens import message_tokens, request_tokens
 from agentloop.agent import Agent
 from agentloop.errors import ContextLengthExceeded, ProviderError
-from agentloop.hookspecs import hookimpl
+from agentloop.hooks import hookimpl
 from agentloop.loop import with_results_cut
-from agentloop.output import CORRECTION
 from agentloop.provider import ModelRequest, ModelResponse
-from agentloop.sizes import message_tokens, request_tokens
 from agentloop.summary import ConversationContext
+from agentloop.tools import CORRECTION
 from agentloop.transcript import Message, Part, TextPart, checksum
 
 CONVERSATIONS_REMEMBERED = 10_000
-SHORTEST_CUT = 500
+MIN_CUT = 500
 CLEARED = "[The call finished. Its result was removed to save room.]"
 DROPPED = "[Earlier exchanges were removed to save room.]"
 SUMMARISE = (
@@ -141,7 +141,7 @@ class Compaction:
         # The last results alone are too much. The model gets their start, or it would ask again.
         lengths = [len(result.content) for result in request.messages[-1].tool_results]
         longest = min(cut.longest, max(lengths, default=cut.longest))
-        return cut._replace(longest=max(longest // 2, SHORTEST_CUT))
+        return cut._replace(longest=max(longest // 2, MIN_CUT))
 
     async def _summarise(
         self, summariser: Agent, request: ModelRequest, memory: _Memory, cut: _Cut
@@ -165,7 +165,7 @@ async def _summary_of(story: str, summariser: Agent) -> str:
     try:
         return await summariser.arun(f"{SUMMARISE}\n\n{story}")
     except ContextLengthExceeded:
-        if (middle := len(story) // 2) < SHORTEST_CUT:
+        if (middle := len(story) // 2) < MIN_CUT:
             raise
     halves = story[:middle], story[middle:]
     return "\n".join([await _summary_of(half, summariser) for half in halves])

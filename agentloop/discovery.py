@@ -1,14 +1,11 @@
 """Finds plugins through entry points. Only the entry that is asked for gets imported."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from importlib_metadata import EntryPoint, entry_points
 
 from agentloop.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from importlib_metadata import EntryPoint
 
 Kind = Literal["providers", "hosted_tools", "hooks"]
 Factory = TypeVar("Factory", bound=Callable[..., Any])
@@ -55,8 +52,6 @@ def provider(
 
 def installed(kind: Kind) -> list[EntryPoint]:
     """The entry points of one kind, by name. Nothing is imported."""
-    from importlib_metadata import entry_points
-
     return sorted(entry_points(group=f"agentloop.{kind}"), key=lambda entry: entry.name)
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from logging import Logger
-
     from pydantic import ValidationError
 
     from agentloop.provider import AttemptRecord
     from agentloop.summary import ConversationStatus, ConversationSummary
     from agentloop.transcript import ToolCallPart, Transcript
+
+logger = logging.getLogger("agentloop")
+"""Where failures that are not raised go."""
 
 Phase = Literal["connect", "tls", "proxy", "send", "read", "status", "redirect", "body"]
 
@@ -146,13 +148,6 @@ class ResponseInvalid(ProviderError):
 
 class OptionIgnored(UserWarning):
     """An option that only tunes a reply was left out, because the target lacks it."""
-
-
-def logger() -> Logger:
-    """Where failures that are not raised go. Most runs have none, and never import `logging`."""
-    import logging
-
-    return logging.getLogger("agentloop")
 
 
 def describe(error: ValidationError) -> str:

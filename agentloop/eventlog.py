@@ -16,7 +16,7 @@ from pathlib import Path
 from threading import RLock
 
 from agentloop import errors
-from agentloop.hookspecs import hookimpl
+from agentloop.hooks import hookimpl
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, well_formed
 from agentloop.summary import UNKNOWN_TOOL, ConversationSummary
@@ -54,7 +54,7 @@ class Disclosure:
         try:
             return well_formed(self._redact(str(content)))
         except Exception as error:  # only its class is logged, as its message may quote the text
-            errors.logger().error("redact failed with %s.", type(error).__name__)
+            errors.logger.error("redact failed with %s.", type(error).__name__)
             return "[redaction failed]"
 
     def _part(self, part: Part) -> Json:

@@ -22,7 +22,7 @@ class Fallback(Wrapper):
         def policy(error: ProviderError) -> tuple[Client, float] | None:
             for failed, following in turns:
                 kind = type(error).__name__
-                logger().warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
+                logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
                 return following, 0.0
             return None
 

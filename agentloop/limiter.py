@@ -7,11 +7,11 @@ from contextlib import aclosing
 from copy import copy
 from threading import RLock
 
+from agentloop._tokens import request_tokens
 from agentloop.client import Call, Client, Steps, Wrapper, as_client
 from agentloop.errors import ConfigurationError, ProviderTimeout, RateLimited
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse
-from agentloop.retry import LONGEST_RETRY_AFTER_SECONDS
-from agentloop.sizes import request_tokens
+from agentloop.retry import MAX_RETRY_AFTER_SECONDS
 from agentloop.waiting import Waiter
 
 MINUTE = 60.0
@@ -81,7 +81,7 @@ class Limiter:
                     yield step
         except RateLimited as error:
             pause = PAUSE_SECONDS if error.retry_after is None else error.retry_after
-            resume_at = time.monotonic() + min(pause, LONGEST_RETRY_AFTER_SECONDS)
+            resume_at = time.monotonic() + min(pause, MAX_RETRY_AFTER_SECONDS)
             self._paused_until, used = max(self._paused_until, resume_at), 0
             raise
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from random import uniform
 
 from agentloop.client import Call, Client, Steps, Wrapper
 from agentloop.errors import ConfigurationError, ProviderError
@@ -17,8 +18,8 @@ from agentloop.events import (
 )
 from agentloop.provider import AttemptRecord, LLMClient, ModelRequest, ModelResponse
 
-LONGEST_RETRY_AFTER_SECONDS = 120.0
-LONGEST_BACKOFF_SECONDS = 30.0
+MAX_RETRY_AFTER_SECONDS = 120.0
+MAX_BACKOFF_SECONDS = 30.0
 
 Policy = Callable[[ProviderError], tuple[Client, float] | None]
 """After a failure: the client to try next and the seconds to wait first, or None to give up."""
@@ -49,17 +50,13 @@ class Retrying(Wrapper):
             wait = self._backoff(failures) if error.retry_after is None else error.retry_after
             if not error.retryable or counted >= self.max_attempts:
                 return None
-            return (
-                (self.clients[0], max(wait, 0.0)) if wait <= LONGEST_RETRY_AFTER_SECONDS else None
-            )
+            return (self.clients[0], max(wait, 0.0)) if wait <= MAX_RETRY_AFTER_SECONDS else None
 
         return attempts(self.clients[0], request, call, policy)
 
     def _backoff(self, failures: int) -> float:
-        from random import uniform
-
         wait = self.first_wait_seconds * 2.0 ** min(failures - 1, 32)
-        return min(wait, LONGEST_BACKOFF_SECONDS) * uniform(0.75, 1.0)  # noqa: S311
+        return min(wait, MAX_BACKOFF_SECONDS) * uniform(0.75, 1.0)  # noqa: S311
 
 
 async def attempts(

@@ -5,9 +5,9 @@ from contextlib import suppress
 from agentloop.errors import AgentLoopError
 from agentloop.events import Event
 from agentloop.loop import Run, converse
-from agentloop.streams import AsyncStream, Flow, Stream
 from agentloop.summary import ConversationResult, ConversationSummary, Output
 from agentloop.transcript import Transcript
+from agentloop.waiting import AsyncStream, Flow, Stream
 
 
 class _RunFlow(Flow[Event, ConversationResult[Output]]):

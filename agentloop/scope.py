@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from agentloop.errors import AgentLoopError
 from agentloop.hooks import Hooks
-from agentloop.spending import Ledger
+from agentloop.loop import Ledger
 from agentloop.summary import ConversationContext
 
 

@@ -1,6 +1,7 @@
 """Keeps credentials out of reprs, messages and tracebacks."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from traceback import clear_frames
 from urllib.parse import quote
 
 _CREDENTIAL_NAMES = ("key", "token", "secret", "password", "auth", "authorization", "cookie")
@@ -43,8 +44,6 @@ def credentials_in(value: object, name: str = "") -> Iterator[Secret]:
 
 def forget_locals(error: BaseException) -> None:
     """Empty the finished frames behind an error, which held headers and bodies."""
-    from traceback import clear_frames
-
     for link in chain_of(error):
         clear_frames(link.__traceback__)
 

@@ -18,7 +18,7 @@ from agentloop.provider import ModelResponse, StopReason, Usage
 from agentloop.retry import Retrying
 from agentloop.testing import Mode, Reply
 from agentloop.testing.conformance import ProviderConformance
-from agentloop.testing.conformance.over_http import KEY
+from agentloop.testing.conformance._over_http import KEY
 from agentloop.transcript import TextPart
 
 

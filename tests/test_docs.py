@@ -16,7 +16,7 @@ from pathlib import Path
 import obliging
 import pytest
 
-from agentloop.hookspecs import HookSpecs
+from agentloop.hooks import HookSpecs
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r'^( *)```(\w+)(?: title="(.+?)")?\n(.*?)^\1```$', re.DOTALL | re.MULTILINE)

@@ -2,8 +2,9 @@
 
 import threading
 
-from agentloop import Agent, workers
+from agentloop import Agent
 from agentloop.testing import FakeClient, call
+from agentloop.waiting import _threads as workers
 
 
 def test_an_idle_thread_ends_and_no_call_is_lost_to_one_that_is_ending(monkeypatch):

@@ -4,13 +4,13 @@ Give `WireClient` a `Codec` for the API's JSON and an `Endpoint` for the server.
 plain, streamed, sync and async calls, deadlines, pooling, history repair and typed errors.
 """
 
-from agentloop.output import schema_in_prompt
 from agentloop.record import Json
 from agentloop.secret import Secret
-from agentloop.wire.client import Endpoint, WireClient, join_url
-from agentloop.wire.codec import Codec, Decoded, Items, StreamDecoder, tool_call
-from agentloop.wire.failures import error_class, error_message
-from agentloop.wire.history import Rebuilder, safe_name
+from agentloop.tools import schema_in_prompt
+from agentloop.wire._client import Endpoint, WireClient, join_url
+from agentloop.wire._codec import Codec, Decoded, Items, StreamDecoder, tool_call
+from agentloop.wire._failures import error_class, error_message
+from agentloop.wire._history import Rebuilder, safe_name
 
 __all__ = [
     "Codec",

@@ -5,6 +5,7 @@ is dropped and no optional property becomes required: such a schema is sent as i
 """
 
 from collections.abc import Collection, Mapping
+from graphlib import CycleError, TopologicalSorter
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -125,8 +126,6 @@ class _Rewriter:
 
 
 def _has_cycle(references: Mapping[str, set[str]]) -> bool:
-    from graphlib import CycleError, TopologicalSorter
-
     try:
         TopologicalSorter(references).prepare()
     except CycleError:

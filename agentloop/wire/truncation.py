@@ -11,8 +11,8 @@ from agentloop.provider import ModelRequest
 from agentloop.record import Json
 from agentloop.transcript import Message
 
-SMALLEST_WINDOW = 256
-SMALLEST_USUAL_WINDOW = 4096
+MIN_WINDOW = 256
+MIN_USUAL_WINDOW = 4096
 
 _CJK = "\u3040-\u9fff"
 # Tokenizers split at least this finely: between words, numbers and ASCII punctuation.
@@ -32,14 +32,14 @@ def check_prompt(
     Returns:
         The state to keep with the reply, by which the next prompt's growth is checked.
     """
-    if counted < SMALLEST_WINDOW and not (drops_messages and counted):
+    if counted < MIN_WINDOW and not (drops_messages and counted):
         return None
     texts = [request.system or "", *_texts(request.messages)]
     size = _size(texts)
     # The first test spares an ordinary prompt the count of its pieces.
     cut = size > 5 * counted and _fewest_tokens(texts) > counted
     if drops_messages and not cut:
-        fills_window = counted >= SMALLEST_USUAL_WINDOW and counted.bit_count() == 1
+        fills_window = counted >= MIN_USUAL_WINDOW and counted.bit_count() == 1
         cut = (fills_window and size > 4 * counted) or _expected(request, size) > counted
     if cut:
         raise ContextLengthExceeded(

@@ -15,8 +15,8 @@ from agentloop import Agent, Settings, Transcript, errors
 from agentloop.testing import MODES, Received, call
 from agentloop.transcript import ImagePart
 from agentloop.wire import WireClient
-from agentloop.wire.failures import retry_after
-from agentloop.wire.sse import EventParser
+from agentloop.wire._failures import retry_after
+from agentloop.wire._sse import EventParser
 
 ROUNDS = 150
 ODD = [None, True, -1, 1.5, 10**30, 1e400, "", "x", "\udce9", [], [None], [[]], {}, {"a": None}]

@@ -12,7 +12,7 @@ from agentloop.events import DeltasDiscarded, TextDelta
 from agentloop.provider import ModelRequest
 from agentloop.testing import Reply, altered, call
 from agentloop.transcript import Message
-from agentloop.wire.failures import retry_after
+from agentloop.wire._failures import retry_after
 
 QUOTA = {
     "type": "error",

@@ -34,7 +34,7 @@ def refused_once(scene, mode, reply, reason):
 
 
 def test_a_reply_over_the_limit_is_refused_and_not_asked_for_again(scene, mode, monkeypatch):
-    monkeypatch.setattr(session, "LARGEST_REPLY", MIB)
+    monkeypatch.setattr(session, "MAX_REPLY", MIB)
     empty_blocks = b"\0\0\0\xff\xff" * 2**13
     for reply in (
         endless(b'{"a": "', BLOCK, {"content-type": "application/json"}),
@@ -72,7 +72,7 @@ def test_endless_headers_are_refused(each_transport, mode):
 
 
 def test_an_endless_error_body_still_gives_its_status(own, mode, monkeypatch):
-    monkeypatch.setattr(session, "LARGEST_REPLY", MIB)
+    monkeypatch.setattr(session, "MAX_REPLY", MIB)
     error = own.failure(mode, Reply(chunks=repeat(BLOCK), status=401))
     assert type(error) is errors.AuthError
 

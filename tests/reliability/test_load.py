@@ -27,7 +27,7 @@ from agentloop.waiting import BlockingWaiter, drive
 from . import shop
 
 WAVES = 5
-MOST_CALLS = 2
+MAX_CALLS = 2
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ class Customer:
     def __init__(self, number):
         self.name, self.streamed = f"c{number}", number % 2 == 1
         random = Random(number)
-        self.plan = [random.choices(["charge", "email"], k=random.randint(1, MOST_CALLS))]
+        self.plan = [random.choices(["charge", "email"], k=random.randint(1, MAX_CALLS))]
         self.prompt = shop.prompt_for(self.name, self.plan)
         self.options = {"conversation_id": self.name, "deps": self.act}
         self.acted = []
@@ -143,7 +143,7 @@ def test_a_crowd_gets_its_own_answers_and_nothing_piles_up(
     print(f"{time.monotonic() - began:.0f} s", dict(outcomes), before, *footprints, sep="\n")
     assert total * 0.7 < outcomes["answered"] < total
     # What may remain is an idle thread or connection for each that was in use at one time.
-    assert max(each.threads for each in footprints) <= before.threads + at_once * MOST_CALLS + 2
+    assert max(each.threads for each in footprints) <= before.threads + at_once * MAX_CALLS + 2
     assert max(each.descriptors for each in footprints) <= before.descriptors + at_once + 12
     assert footprints[-1].blocks - footprints[1].blocks < at_once * 100
 
@@ -155,7 +155,7 @@ def test_a_wait_that_runs_out_as_it_begins_still_ends(monkeypatch):
             ready = iter([False, True]).__next__
             drive(BlockingWaiter().until(ready, deadline=1e-6))
 
-    monkeypatch.setattr("agentloop.waiting.time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr("agentloop.waiting._waiters.time", SimpleNamespace(monotonic=lambda: 0.0))
     napper = threading.Thread(target=nap, daemon=True)
     napper.start()
     napper.join(100)

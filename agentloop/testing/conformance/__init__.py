@@ -8,7 +8,7 @@ import pytest
 # Before they are imported, so that a failing check shows its values.
 pytest.register_assert_rewrite(f"{__name__}.contract", f"{__name__}.over_http")
 
-from agentloop.testing.conformance.contract import ClientConformance  # noqa: E402
-from agentloop.testing.conformance.over_http import ProviderConformance  # noqa: E402
+from agentloop.testing.conformance._contract import ClientConformance  # noqa: E402
+from agentloop.testing.conformance._over_http import ProviderConformance  # noqa: E402
 
 __all__ = ["ClientConformance", "ProviderConformance"]

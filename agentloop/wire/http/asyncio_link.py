@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Self, cast
 
 from agentloop.waiting import Waiter
-from agentloop.wire.history import Body
+from agentloop.wire._history import Body
 from agentloop.wire.http.links import READ_SIZE, readability
 
-MOST_UNREAD = 2**20
+MAX_UNREAD = 2**20
 
 
 class AsyncioLink(asyncio.BufferedProtocol):
@@ -57,7 +57,7 @@ class AsyncioLink(asyncio.BufferedProtocol):
             if self._unread:
                 data = bytes(self._unread)
                 self._unread.clear()
-                if len(data) > MOST_UNREAD:
+                if len(data) > MAX_UNREAD:
                     self._transport.resume_reading()
                 return data
             if isinstance(self._ended, OSError):
@@ -93,7 +93,7 @@ class AsyncioLink(asyncio.BufferedProtocol):
         self._unread += self._buffer[:nbytes]
         if nbytes == len(self._buffer) < READ_SIZE:  # only busy links pay for a large buffer
             self._buffer = memoryview(bytearray(READ_SIZE))
-        if len(self._unread) > MOST_UNREAD:
+        if len(self._unread) > MAX_UNREAD:
             self._transport.pause_reading()
         self._wake()
 

@@ -14,7 +14,7 @@ from agentloop.secret import chain_of, credentials_in
 from agentloop.wire.http.transport import Request, Response, network_error
 
 # Stops a body that arrives while its reader is paused. The reader refuses a smaller one.
-_MOST_BYTES = 101 * 2**20
+_MAX_BYTES = 101 * 2**20
 
 # By name, since the classes of httpx, httpcore and their forks are unrelated.
 _PHASES: dict[str, Phase] = {
@@ -80,7 +80,7 @@ class BorrowedTransport:
             yield _head(response)
             for chunk in [response.content] if response.is_stream_consumed else response.iter_raw():
                 yield chunk
-                if response.num_bytes_downloaded > _MOST_BYTES:
+                if response.num_bytes_downloaded > _MAX_BYTES:
                     return
         finally:
             response.close()
@@ -94,7 +94,7 @@ class BorrowedTransport:
                 return
             async for chunk in response.aiter_raw():
                 yield chunk
-                if response.num_bytes_downloaded > _MOST_BYTES:
+                if response.num_bytes_downloaded > _MAX_BYTES:
                     return
         finally:
             await response.aclose()

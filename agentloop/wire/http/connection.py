@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 import httptools
 
 from agentloop.errors import ResponseInvalid
-from agentloop.wire.history import Body
+from agentloop.wire._history import Body
 from agentloop.wire.http.links import Link
 from agentloop.wire.http.transport import Patience, network_error
 
-MOST_BYTES_WITHOUT_BODY = 2**18
-MOST_BYTES_JOINED = 2**20
+MAX_BYTES_WITHOUT_BODY = 2**18
+MAX_BYTES_JOINED = 2**20
 
 
 def opening(method: str, target: str, headers: Mapping[str, str]) -> bytes:
@@ -43,7 +43,7 @@ class Exchange:
         assert self._link  # noqa: S101
         size = sum(map(len, body))
         pieces: Body = [opening, b"content-length: %d\r\n\r\n" % size, *body]
-        pieces = [b"".join(pieces)] if size < MOST_BYTES_JOINED else [*filter(None, pieces)]
+        pieces = [b"".join(pieces)] if size < MAX_BYTES_JOINED else [*filter(None, pieces)]
         try:
             await self._link.send(pieces, self._patience.until())
             self._sent = True
@@ -68,7 +68,7 @@ class Exchange:
                 raise self._invalid("is not valid HTTP") from None
         self._complete |= not data
         self._overhead = 0 if self._chunks else self._overhead + len(data)
-        if self._overhead > MOST_BYTES_WITHOUT_BODY:
+        if self._overhead > MAX_BYTES_WITHOUT_BODY:
             raise self._invalid("has endless headers")
 
     def _invalid(self, problem: str) -> ResponseInvalid:

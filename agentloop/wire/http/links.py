@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from agentloop.waiting import Waiter
-from agentloop.wire.history import Body
+from agentloop.wire._history import Body
 
 if TYPE_CHECKING:
     import ssl

@@ -16,7 +16,7 @@ from agentloop.wire.http.borrowed import BorrowedTransport
 from agentloop.wire.http.transport import Request
 
 # Tokens and signatures change as time passes, and an error echoes only a recent one.
-_MOST_SECRETS = 256
+_MAX_SECRETS = 256
 # The SDKs share a generator. This is how their `with_streaming_response` asks for an unread body.
 _UNREAD = {"X-Stainless-Raw-Response": "stream"}
 
@@ -96,4 +96,4 @@ class SdkTransport(BorrowedTransport):
 
     def _note_secrets(self, named: Mapping[str, object]) -> None:
         found = credentials_in(dict(named))
-        self.secrets = tuple(dict.fromkeys((*found, *self.secrets)))[:_MOST_SECRETS]
+        self.secrets = tuple(dict.fromkeys((*found, *self.secrets)))[:_MAX_SECRETS]

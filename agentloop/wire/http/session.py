@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import ConfigurationError, ProviderError, ResponseInvalid
-from agentloop.wire.history import Body
+from agentloop.wire._history import Body
 from agentloop.wire.http.pool import PooledTransport
 from agentloop.wire.http.route import Route
 from agentloop.wire.http.transport import (
@@ -24,10 +24,10 @@ from agentloop.wire.http.transport import (
     proxy_refusal,
 )
 
-LARGEST_REPLY = 100 * 2**20
-LARGEST_PIECE = 2**17
-MOST_REDIRECTS = 200
-MOST_POSTS = 10
+MAX_REPLY = 100 * 2**20
+MAX_PIECE = 2**17
+MAX_REDIRECTS = 200
+MAX_POSTS = 10
 DRAIN_SECONDS = 0.1
 
 _STANDARD = {
@@ -49,7 +49,7 @@ class Reply:
             for name, value in response.headers
         }
         self._next_chunk, self.close = response.read, response.close
-        self._patience, self._room = patience, LARGEST_REPLY
+        self._patience, self._room = patience, MAX_REPLY
         compressed = self.headers.get("content-encoding", "identity").lower() != "identity"
         self._inflater: Any = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
         self._more_to_inflate = False
@@ -70,7 +70,7 @@ class Reply:
                 # Bytes that inflate to nothing still count, or such a body could be endless.
                 self._room -= max(len(chunk), len(piece))
             if self._room < 0:
-                refusal = ResponseInvalid(f"The reply is larger than {LARGEST_REPLY >> 20} MiB.")
+                refusal = ResponseInvalid(f"The reply is larger than {MAX_REPLY >> 20} MiB.")
                 refusal.retryable = False
                 raise refusal
             if piece:
@@ -81,10 +81,10 @@ class Reply:
         if self._inflater.eof:  # zlib would hoard the rest, in quadratic time
             raise ResponseInvalid("The compressed reply goes on after its end.")
         try:
-            piece: bytes = self._inflater.decompress(chunk, LARGEST_PIECE)
+            piece: bytes = self._inflater.decompress(chunk, MAX_PIECE)
         except zlib.error as error:
             raise ResponseInvalid(f"The reply cannot be decompressed: {error}") from None
-        self._more_to_inflate = len(piece) == LARGEST_PIECE and not self._inflater.eof
+        self._more_to_inflate = len(piece) == MAX_PIECE and not self._inflater.eof
         return piece
 
     async def read_all(self) -> bytes:
@@ -139,7 +139,7 @@ class Session:
         headers = self._headers | _checked(extra_headers) if extra_headers else self._headers
         posted, url = call.memo.pop(self, (None, None))
         method, url = ("GET", url) if posted == body else ("POST", self._url)
-        for hop in range(MOST_REDIRECTS):
+        for hop in range(MAX_REDIRECTS):
             patience = Patience(call.waiter, call.deadline, self._silence_seconds)
             request = Request(method, url, headers, body if method == "POST" else [], patience)
             if method == "GET":
@@ -162,7 +162,7 @@ class Session:
                 await reply.close()
             url = self._target(url, reply)
             method = "GET" if reply.status == 303 else method
-            if method == "POST" and hop + 1 >= MOST_POSTS:
+            if method == "POST" and hop + 1 >= MAX_POSTS:
                 break
         raise _bad_redirect(f"The server redirected {hop + 1} times.", reply)
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from agentloop.errors import Phase, ProviderError, ProviderTimeout, ProviderUnavailable
 from agentloop.waiting import Waiter
-from agentloop.wire.history import Body
+from agentloop.wire._history import Body
 
 CONNECT_SECONDS = 10.0
 

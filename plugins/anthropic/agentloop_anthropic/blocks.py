@@ -27,10 +27,10 @@ _STRICT = StrictRules(
     values={"format": _FORMATS.split(), "minItems": (0, 1)},
     optional_properties=True,
 )
-MOST_STRICT_TOOLS = 20
+MAX_STRICT_TOOLS = 20
 # The API refuses a request whose strict schemas, taken together, leave more choices than this.
-MOST_OPTIONAL_PROPERTIES = 24
-MOST_UNIONS = 16
+MAX_OPTIONAL_PROPERTIES = 24
+MAX_UNIONS = 16
 
 
 def content_of(message: Message) -> list[types.ContentBlockParam]:
@@ -98,14 +98,14 @@ def strict_forms(tools: tuple[ToolSchema, ...], output: Json | None = None) -> l
     forms: list[Json | None] = []
     count = optional = unions = 0
     for place, schema in enumerate([*schemas, output]):
-        allowed = schema and (count < MOST_STRICT_TOOLS or place == len(tools))
+        allowed = schema and (count < MAX_STRICT_TOOLS or place == len(tools))
         form = strict_schema(schema, _STRICT) if schema and allowed else None
         nodes = list(_nodes(form)) if form else []
         more = sum(
             len(node.get("properties", ())) - len(node.get("required", ())) for node in nodes
         )
         choices = sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
-        if form and optional + more <= MOST_OPTIONAL_PROPERTIES and unions + choices <= MOST_UNIONS:
+        if form and optional + more <= MAX_OPTIONAL_PROPERTIES and unions + choices <= MAX_UNIONS:
             count, optional, unions = count + 1, optional + more, unions + choices
             forms.append(form)
         else:

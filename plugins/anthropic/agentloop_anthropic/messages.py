@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 16_000
 # A longer reply may take over ten minutes, and a connection that is idle so long gets dropped.
-LONGEST_PLAIN_REPLY = 21_333
+MAX_PLAIN_REPLY = 21_333
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -106,7 +106,7 @@ class MessagesCodec(Codec):
         others = {
             "thinking": self._thinking(request),
             "temperature": self._temperature(request),
-            "stream": stream or limit > LONGEST_PLAIN_REPLY or None,
+            "stream": stream or limit > MAX_PLAIN_REPLY or None,
         }
         return {**fields, **{name: value for name, value in others.items() if value is not None}}
 

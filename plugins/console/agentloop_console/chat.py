@@ -16,7 +16,7 @@ from agentloop_console.session import Session, open_session
 from agentloop_console.terminal import is_interactive, note, one_line, reserved_stdout, say
 
 RECALLED_CONVERSATIONS = 10
-LONGEST_RECALLED = 2000
+MAX_RECALLED = 2000
 KEYS = "Alt-Enter adds a line, Ctrl-C stops a turn, /continue takes it up again, Ctrl-D leaves."
 
 
@@ -83,5 +83,5 @@ def _earlier_prompts(session: Session) -> Iterator[str]:
                 transcripts += [archive.store.load(each.id)] if each.id != session.id else []
     for transcript in reversed(transcripts):
         for message in transcript.messages:
-            if message.role == "user" and 0 < len(message.text) <= LONGEST_RECALLED:
+            if message.role == "user" and 0 < len(message.text) <= MAX_RECALLED:
                 yield message.text

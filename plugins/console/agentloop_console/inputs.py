@@ -23,7 +23,7 @@ from agentloop_console.terminal import note
 
 Piece = str | ImagePart | DocumentPart
 
-LARGEST_INPUT = 32 * 2**20
+MAX_INPUT = 32 * 2**20
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
@@ -144,8 +144,8 @@ def _attachment(path: Path) -> Piece:
 
 
 def _bounded(file: BinaryIO, subject: str) -> bytes:
-    if len(content := file.read(LARGEST_INPUT + 1)) > LARGEST_INPUT:
-        raise ConfigurationError(f"{subject} is over {LARGEST_INPUT >> 20} MiB: send a part of it.")
+    if len(content := file.read(MAX_INPUT + 1)) > MAX_INPUT:
+        raise ConfigurationError(f"{subject} is over {MAX_INPUT >> 20} MiB: send a part of it.")
     return content
 
 

@@ -18,7 +18,7 @@ from agentloop_mcp.results import read_result
 
 logger = logging.getLogger("agentloop.mcp")
 
-LONGEST_NAME = 64
+MAX_NAME = 64
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Offer:
     def marked_name(self) -> str:
         """Unique, and the same in every process, so that a saved call finds its tool again."""
         mark = zlib.crc32(ascii((self.connection.name, self.listed.name)).encode())
-        return f"{self.plain_name[: LONGEST_NAME - 9]}_{mark:08x}"
+        return f"{self.plain_name[: MAX_NAME - 9]}_{mark:08x}"
 
     async def call(self, /, **arguments: object) -> object:
         result = await self.connection.call(self.listed.name, arguments)
@@ -82,7 +82,7 @@ def make_tools(
 def _named(offers: Iterable[_Offer]) -> dict[str, _Offer]:
     offers = list(offers)
     uses = Counter(offer.plain_name for offer in offers)
-    fit = {name for name, count in uses.items() if count == 1 and len(name) <= LONGEST_NAME}
+    fit = {name for name, count in uses.items() if count == 1 and len(name) <= MAX_NAME}
     return {(o.plain_name if o.plain_name in fit else o.marked_name): o for o in offers}
 
 

@@ -20,7 +20,7 @@ from agentloop_mcp.config import Server
 
 logger = logging.getLogger("agentloop.mcp")
 
-LARGEST_MESSAGE = 100 * 2**20
+MAX_MESSAGE = 100 * 2**20
 # These libraries log URLs, and a URL can hold a key.
 _URL_LOGGERS = ("httpx2", "mcp.client.streamable_http", "mcp.client.sse")
 
@@ -66,7 +66,7 @@ class Session:
             library.addFilter(self._scrub_record)
             stack.callback(library.removeFilter, self._scrub_record)
         if server.type == "sse":
-            return sse_client(server.url, server.headers, max_sse_event_size=LARGEST_MESSAGE)
+            return sse_client(server.url, server.headers, max_sse_event_size=MAX_MESSAGE)
         http = httpx2.AsyncClient(
             headers=server.headers,
             timeout=httpx2.Timeout(30, read=None),  # the tool's timeout and the deadline apply
@@ -75,7 +75,7 @@ class Session:
         return streamable_http_client(
             server.url,
             http_client=await stack.enter_async_context(http),
-            max_sse_event_size=LARGEST_MESSAGE,
+            max_sse_event_size=MAX_MESSAGE,
             keep_open_on_network_error=True,
         )
 

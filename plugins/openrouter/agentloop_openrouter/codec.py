@@ -20,7 +20,7 @@ HOSTED_TOOLS = {
 
 # A request may reach any vendor, so it is strict only by rules that all of them share.
 _QUIRKS = Quirks(strict=StrictRules(), output="grammar", documents="file_or_url")
-_MOST_HOSTED_CALLS = 1000
+_MAX_HOSTED_CALLS = 1000
 
 
 class OpenRouterCodec(ChatCodec):
@@ -102,11 +102,11 @@ def _hosted_calls(usage: Json, decoded: Decoded, request: ModelRequest) -> list[
     """OpenRouter gives only their number, so the last one is credited with all that is cited."""
     counts = usage.get("server_tool_use_details") or usage.get("server_tool_use") or {}
     searches = counts.get("web_search_requests") or 0
-    kinds = ["web_search"] * min(searches, _MOST_HOSTED_CALLS)
+    kinds = ["web_search"] * min(searches, _MAX_HOSTED_CALLS)
     if any(tool.kind == "web_fetch" for tool in request.hosted_tools):
         others = (counts.get("tool_calls_executed") or 0) - searches
         kinds[:0] = ["web_fetch"] * min(
-            counts.get("web_fetch_requests") or others, _MOST_HOSTED_CALLS
+            counts.get("web_fetch_requests") or others, _MAX_HOSTED_CALLS
         )
     if not kinds:
         return []

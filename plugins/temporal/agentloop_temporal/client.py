@@ -13,6 +13,7 @@ from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from agentloop._local.runtime import new_id
 from agentloop.decisions import Deny, check_decisions
 from agentloop.errors import (
     ApprovalRequired,
@@ -22,9 +23,8 @@ from agentloop.errors import (
     StoreError,
     TranscriptError,
 )
-from agentloop.output import output_spec
-from agentloop.runtime import new_id
 from agentloop.summary import ConversationResult, Output
+from agentloop.tools import output_spec
 from agentloop.transcript import Message, Prompt, ToolStart, Transcript
 from agentloop_temporal import logs
 from agentloop_temporal.records import Brief, Order, Outcome, Position, Reply, Start, Status
@@ -214,7 +214,7 @@ class Conversations:
         if not isinstance(agent, str):
             raise ConfigurationError("Pass the agent's name: the agent itself is on the workers.")
         parcel = Parcel(_first_order(prompt))
-        logs.check_room(logs.LONGEST_JOURNAL_BYTES, parcel.size)
+        logs.check_room(logs.MAX_JOURNAL_BYTES, parcel.size)
         brief = Brief(
             agent=agent,
             correlation_id=correlation_id,

@@ -14,13 +14,13 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 
 from agentloop.errors import AgentLoopError
-from agentloop.spending import Ledger
+from agentloop.loop import Ledger
 from agentloop_temporal.logs import Log
 from agentloop_temporal.records import Brief, Join, Reply, Seat, Step, Task, Totals
 from agentloop_temporal.transfer import Inbox, pack
 
 NOT_STARTED = "NotStarted"
-MOST_TRIES = 3
+MAX_TRIES = 3
 JOIN_HEARTBEAT = timedelta(seconds=20)
 # Heartbeats find a lost worker, and the loop keeps the deadlines.
 UNBOUNDED = timedelta(days=365)
@@ -163,7 +163,7 @@ class Link:
 def checked(job: Job) -> Reply:
     """The reply to a finished step. Raises the error that it holds, or that it has none."""
     if job.reply is None:
-        raise AgentLoopError(f"{MOST_TRIES} workers in a row were lost while they ran a hook.")
+        raise AgentLoopError(f"{MAX_TRIES} workers in a row were lost while they ran a hook.")
     if job.reply.error:
         raise job.reply.error.error()
     return job.reply

@@ -21,9 +21,9 @@ from agentloop_temporal.faults import Fault
 from agentloop_temporal.records import Delta, Outcome, Suspension
 
 # Temporal ends a history at 50 MiB, and one holds the whole journal beside its own events.
-LONGEST_JOURNAL_BYTES = 30_000_000
+MAX_JOURNAL_BYTES = 30_000_000
 ROOM_FOR_A_REPLY_BYTES = 1_000_000
-LONGEST_TAIL_BYTES = 16_000
+MAX_TAIL_BYTES = 16_000
 
 Line = Entry | Outcome | Suspension
 _LINE: TypeAdapter[Line] = TypeAdapter(Line)
@@ -43,7 +43,7 @@ class Log:
     @property
     def room(self) -> int:
         """The bytes that a journal can still take."""
-        return LONGEST_JOURNAL_BYTES - len(self._text)
+        return MAX_JOURNAL_BYTES - len(self._text)
 
     def append(self, line: bytes) -> None:
         """Add a line."""
@@ -59,8 +59,8 @@ class Log:
 
     def since(self, start: int) -> Delta:
         """What has been added from line `start` on."""
-        text = self.page(start, len(self), 0, LONGEST_TAIL_BYTES + 1)
-        tail = text.splitlines() if len(text) <= LONGEST_TAIL_BYTES else ()
+        text = self.page(start, len(self), 0, MAX_TAIL_BYTES + 1)
+        tail = text.splitlines() if len(text) <= MAX_TAIL_BYTES else ()
         return Delta(end=len(self), tail=tuple(line.decode() for line in tail))
 
 
@@ -68,8 +68,8 @@ def check_room(room: int, wanted: int = 0) -> None:
     """Refuse to go on if `wanted` more bytes would leave a journal no room for a reply."""
     if room - wanted < ROOM_FOR_A_REPLY_BYTES:
         raise TranscriptError(
-            f"A conversation on Temporal holds {LONGEST_JOURNAL_BYTES / 1e6:g} MB, and this one "
-            f"would take {(LONGEST_JOURNAL_BYTES - room + wanted) / 1e6:.1f} MB before its next "
+            f"A conversation on Temporal holds {MAX_JOURNAL_BYTES / 1e6:g} MB, and this one "
+            f"would take {(MAX_JOURNAL_BYTES - room + wanted) / 1e6:.1f} MB before its next "
             "reply. Pass large media by URL, or start anew from a shorter transcript."
         )
 

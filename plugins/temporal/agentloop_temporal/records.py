@@ -8,10 +8,9 @@ from typing import Literal, Self
 from pydantic import Field
 
 from agentloop.decisions import Deny
-from agentloop.loop import Tally
+from agentloop.loop import Ledger, SpendLimit, Tally
 from agentloop.provider import AttemptRecord, ModelResponse, OutputSchema, ToolChoice
 from agentloop.record import Record, Text
-from agentloop.spending import Ledger, SpendLimit
 from agentloop.summary import (
     ConversationContext,
     ConversationStatus,

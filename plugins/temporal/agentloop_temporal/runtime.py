@@ -19,13 +19,11 @@ from agentloop import events
 from agentloop.decisions import Ask, Verdict
 from agentloop.errors import OutputInvalid, ProviderError, ProviderTimeout, StoreError, ToolError
 from agentloop.hooks import WATCHERS
-from agentloop.loop import Cancelled, Plan, Run, ToolJob
-from agentloop.loop.batch import MOST_AT_ONCE
-from agentloop.output import OutputSpec
+from agentloop.loop import MAX_PARALLEL_TOOLS, Cancelled, Plan, Run, ToolJob
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json
 from agentloop.summary import ConversationSummary
-from agentloop.tools import AnyTool
+from agentloop.tools import AnyTool, OutputSpec
 from agentloop.transcript import (
     OUTCOME_UNKNOWN,
     Entry,
@@ -35,7 +33,7 @@ from agentloop.transcript import (
 )
 from agentloop_temporal import logs
 from agentloop_temporal.faults import Fault, WorkerLost
-from agentloop_temporal.link import MOST_TRIES, Job, Link, checked
+from agentloop_temporal.link import MAX_TRIES, Job, Link, checked
 from agentloop_temporal.records import Brief, Findings, Note, Order, Reply, Suspension, Task
 
 LOST = "The worker that was calling the model was lost."
@@ -204,7 +202,7 @@ class WorkflowRuntime:
     async def _decide(self, hook: str, task: Task) -> Reply:
         if hook not in self._link.seat.hooks:
             return Reply()
-        job = self._link.start(hook, task, tries=MOST_TRIES)
+        job = self._link.start(hook, task, tries=MAX_TRIES)
         try:
             await self._until(lambda: job.done, self.run.deadline)
         finally:
@@ -235,7 +233,7 @@ class WorkflowRuntime:
                 losses += 1
                 error = WorkerLost(LOST) if job.done else ProviderTimeout(LATE)
                 log.append(AttemptRecord.failure(len(log) + 1, error))
-                if losses == MOST_TRIES or not job.done:
+                if losses == MAX_TRIES or not job.done:
                     error.attempt_log = tuple(log)
                     raise error
                 yield events.RetryScheduled(log[-1], error)
@@ -265,9 +263,9 @@ class WorkflowRuntime:
     def start_tool(
         self, tool: AnyTool, call: ToolCallPart, arguments: Json, deadline: float
     ) -> ToolJob:
-        sharing = min(len(self.run.transcript.pending_tool_calls()), MOST_AT_ONCE)
+        sharing = min(len(self.run.transcript.pending_tool_calls()), MAX_PARALLEL_TOOLS)
         room = (self._link.journal.room - logs.ROOM_FOR_A_REPLY_BYTES) // sharing
-        task, tries = Task(call_id=call.id, room=room), MOST_TRIES if tool.idempotent else 1
+        task, tries = Task(call_id=call.id, room=room), MAX_TRIES if tool.idempotent else 1
         job = self._link.start("tool", task, tries=tries, deadline=deadline)
         return _ToolJob(job, call, self.now)
 

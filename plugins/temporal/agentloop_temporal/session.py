@@ -13,17 +13,15 @@ from typing import Any, cast
 from pydantic_core import to_json
 
 from agentloop import Agent, events
+from agentloop._local.runtime import LocalRuntime
 from agentloop.client import Call
 from agentloop.decisions import Ask, Deny
 from agentloop.errors import OutputInvalid, ProviderError, ToolError
-from agentloop.loop import with_results_cut
-from agentloop.output import OutputSpec
+from agentloop.loop import Ledger, with_results_cut
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.retry import attempts
-from agentloop.runtime import LocalRuntime
-from agentloop.spending import Ledger
 from agentloop.summary import ConversationContext
-from agentloop.tools import result_of_error
+from agentloop.tools import OutputSpec, result_of_error
 from agentloop.transcript import ToolCallPart, ToolResultPart, Transcript
 from agentloop.waiting import AsyncioWaiter
 from agentloop_temporal import logs

@@ -24,7 +24,7 @@ from agentloop.summary import ConversationStatus
 from agentloop.transcript import Transcript
 from agentloop_temporal import logs
 from agentloop_temporal.faults import Fault, RunCancelled
-from agentloop_temporal.link import MOST_TRIES, Link, checked
+from agentloop_temporal.link import MAX_TRIES, Link, checked
 from agentloop_temporal.records import (
     Handover,
     Order,
@@ -45,9 +45,9 @@ CLOSED = "The conversation is closed. To go on, start a new one from its transcr
 BUSY = "A run is under way in this conversation. Wait for its result, or cancel it."
 
 # These decide when to continue as new, so a change to them needs `workflow.patched`.
-FEWEST_EVENTS = 2_000
-MOST_EVENTS = 20_000
-MOST_GROWTH_BYTES = 12_000_000
+MIN_EVENTS = 2_000
+MAX_EVENTS = 20_000
+MAX_GROWTH_BYTES = 12_000_000
 RECEIPTS_CARRIED = 100
 UPLOAD_TIMEOUT = timedelta(minutes=10)
 
@@ -154,14 +154,14 @@ class ConversationWorkflow:
         info = workflow.info()
         events = info.get_current_history_length()
         growth = info.get_current_history_size() - self._carried_bytes
-        worthwhile = events >= FEWEST_EVENTS and growth >= self._carried_bytes
-        return worthwhile or events >= MOST_EVENTS or growth >= MOST_GROWTH_BYTES
+        worthwhile = events >= MIN_EVENTS and growth >= self._carried_bytes
+        return worthwhile or events >= MAX_EVENTS or growth >= MAX_GROWTH_BYTES
 
     async def _take_over(self, handover: Handover) -> Suspension:
         """Fetch the journal from the run's worker, or through another from the last execution."""
         link = self._link
         link.seat, link.source = handover.seat, handover.run_id
-        job = link.start("carry", Task(lines=handover.position.lines), tries=MOST_TRIES)
+        job = link.start("carry", Task(lines=handover.position.lines), tries=MAX_TRIES)
         await job.task
         try:
             lines = checked(job).journal

@@ -338,7 +338,7 @@ async def test_a_scenario_goes_as_it_does_in_process(fleet, name):
     "name", ["stall and warning", "sub-agents spend", "more room", "retries", "compaction"]
 )
 async def test_continuing_as_new_changes_nothing(fleet, name, monkeypatch):
-    monkeypatch.setattr(workflow, "MOST_EVENTS", 17)
+    monkeypatch.setattr(workflow, "MAX_EVENTS", 17)
     ids = {"conversation_id": fleet.queue}
     remote, conversation = await on_temporal(fleet, name, ids)
     assert remote == await in_process(name, ids)

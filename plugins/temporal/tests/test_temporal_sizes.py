@@ -71,7 +71,7 @@ async def test_a_conversation_fills_to_its_limit_and_refuses_the_rest_clearly(fl
 
 
 async def test_a_run_that_outgrows_the_limit_ends_with_its_transcript(fleet, monkeypatch):
-    monkeypatch.setattr(logs, "LONGEST_JOURNAL_BYTES", 1_100_000)
+    monkeypatch.setattr(logs, "MAX_JOURNAL_BYTES", 1_100_000)
     client = FakeClient(["x" * 200_000, call("dump", size=1)])
     async with fleet.serving(Agent([dump], client=client, name="a")) as conversations:
         with pytest.raises(TranscriptError, match=r"holds 1\.1 MB") as caught:

@@ -212,7 +212,7 @@ async def test_a_new_execution_gets_the_transcript_even_if_its_worker_forgot_it(
             worker._sessions.clear()
         continue_as_new(**arguments)
 
-    monkeypatch.setattr(workflow, "MOST_EVENTS", 20)
+    monkeypatch.setattr(workflow, "MAX_EVENTS", 20)
     monkeypatch.setattr(workflow.workflow, "continue_as_new", forgetting)
     slow.release.set()
     async with worker:

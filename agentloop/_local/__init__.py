@@ -1,0 +1,1 @@
+"""The loop's `Runtime` for this process."""

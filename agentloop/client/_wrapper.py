@@ -1,0 +1,37 @@
+"""The base class for clients that stand in front of others."""
+
+from collections.abc import Iterator
+
+from agentloop.client._adapter import as_client
+from agentloop.client._client import Client
+from agentloop.provider import LLMClient, ModelRequest
+
+
+class Wrapper(Client):
+    """A client in front of others. It goes by the first one's name, and closes them all."""
+
+    def __init__(self, first: LLMClient, *others: LLMClient) -> None:
+        self.clients = [as_client(client) for client in (first, *others)]
+        self.name, self.model = self.clients[0].name, self.clients[0].model
+        self.hosted_tools = frozenset.intersection(*(c.hosted_tools for c in self.clients))
+        self.reports_cost = all(client.reports_cost for client in self.clients)
+
+    def check(self, request: ModelRequest) -> None:
+        """Refuse what any of the clients would."""
+        for client in self.clients:
+            client.check(request)
+
+    def members(self) -> Iterator[Client]:
+        """The clients behind this one."""
+        for client in self.clients:
+            yield from client.members()
+
+    def close(self) -> None:
+        """Close each client."""
+        for client in self.clients:
+            client.close()
+
+    async def aclose(self) -> None:
+        """Close each client, in async code."""
+        for client in self.clients:
+            await client.aclose()

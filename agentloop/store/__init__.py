@@ -1,0 +1,5 @@
+"""Durable storage: what a store must do, and how a run writes to one."""
+
+from agentloop.store._protocols import Claim, Store
+
+__all__ = ["Claim", "Store"]

@@ -1,0 +1,206 @@
+"""Records a client's calls to a file, and replays them with no model, key or network."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from difflib import unified_diff
+from itertools import takewhile
+from operator import eq
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from agentloop.client import Call, Client, Steps, Wrapper, deltas_of
+from agentloop.errors import ProviderError
+from agentloop.events import AttemptStarted, DeltasDiscarded, RetryScheduled, TextDelta
+from agentloop.provider import LLMClient, ModelRequest, ModelResponse
+from agentloop.record import Json
+from agentloop.secret import Secret
+from agentloop.testing import _recording_file as file
+from agentloop.testing._recording_file import Failure, Recording, RecordingError, Retry
+
+MAX_DIFF_LINES = 80
+
+
+@contextmanager
+def real_calls(allowed: bool) -> Iterator[None]:
+    """Allow or forbid calls of real models inside `with`, on every thread.
+
+    A client is real unless its attribute `offline` is true, as on `FakeClient` and `Replay`.
+    """
+    before, Client.offline_only = Client.offline_only, not allowed
+    try:
+        yield
+    finally:
+        Client.offline_only = before
+
+
+def _listed(secrets: Iterable[str]) -> list[Secret]:
+    return [Secret(secret) for secret in ([secrets] if isinstance(secrets, str) else secrets)]
+
+
+class _Asked(NamedTuple):
+    """A request in the form that is stored and compared."""
+
+    settings: Json
+    messages: list[Json]
+
+    @classmethod
+    def of(cls, request: ModelRequest, secrets: list[Secret], memo: dict[object, Any]) -> Self:
+        """While a run's history only grows, each message is converted once."""
+        before, known, numbers, done = memo.pop(cls, ((), secrets, {}, []))
+        if (before, known) != (request.messages[: len(before)], secrets):
+            numbers, done = {}, []
+        added = [file.message_json(each, numbers) for each in request.messages[len(done) :]]
+        done = done + file.scrubbed(added, secrets)
+        memo[cls] = request.messages, secrets, numbers, done
+        settings = file.brief(request, without=("messages", "extra_headers"))
+        return cls(file.scrubbed(settings, secrets), done)
+
+    def shared_messages(self, other: Self) -> int:
+        return sum(takewhile(bool, map(eq, self.messages, other.messages)))
+
+    def lines(self) -> list[str]:
+        # Broken at a text's own line ends, so that a long prompt shows just the line that changed.
+        text = file.as_text({**self.settings, "messages": self.messages})
+        return text.replace("\\n", "\\n\n").split("\n")
+
+
+class Recorder(Wrapper):
+    """Passes each call on to `client`, and writes it to `path`, in place of what was there.
+
+    Args:
+        client: Any client. If it retries, the failed attempts are recorded too.
+        path: A JSON file, which is whole after every call.
+        secrets: Text to keep out of the file, besides values that are named like credentials.
+    """
+
+    def __init__(
+        self, client: LLMClient, path: str | PathLike[str], *, secrets: Iterable[str] = ()
+    ) -> None:
+        super().__init__(client)
+        self.path, self._secrets = Path(path), _listed(secrets)
+        self._asked: list[_Asked] = []
+        self._calls: list[str] = []
+        self._lock = threading.Lock()
+
+    async def exchange(self, request: ModelRequest, call: Call) -> Steps:
+        """Make the call, and record it however it ends."""
+        # Any header may be a credential, and an error may echo it.
+        headers = [Secret(word) for text in request.extra_headers.values() for word in text.split()]
+        secrets = self._secrets + file.credentials(request)
+        asked = _Asked.of(request, secrets, call.memo)
+        outcome: Json = {}
+        shown: list[str] = []  # joined before scrubbing, since a secret can span deltas
+        try:
+            async with aclosing(self.clients[0].exchange(request, call)) as steps:
+                async for step in steps:
+                    if isinstance(step, TextDelta):
+                        shown.append(step.text)
+                    elif isinstance(step, RetryScheduled):
+                        failure = Failure.of(step.error, headers)
+                        retry = Retry(attempt=step.attempt, error=failure, shown="".join(shown))
+                        outcome.setdefault("retries", []).append(file.brief(retry))
+                        shown.clear()
+                    elif isinstance(step, ModelResponse):
+                        outcome["response"] = file.response_json(step)
+                        shown.clear()
+                    yield step
+        except ProviderError as error:
+            outcome["error"] = file.brief(Failure.of(error, headers))
+            raise
+        finally:
+            outcome |= {"shown": "".join(shown)} if shown else {}
+            self._add(asked, file.scrubbed(outcome, secrets))
+
+    def _add(self, asked: _Asked, outcome: Json) -> None:
+        entry: Json = {"request": asked.settings, "messages": asked.messages}
+        with self._lock:
+            for index, earlier in reversed(list(enumerate(self._asked))):
+                count = len(earlier.messages)
+                if earlier == (asked.settings, asked.messages[:count]):
+                    entry = {"continues": index, "messages": asked.messages[count:]}
+                    break
+            self._asked.append(asked)
+            self._calls.append(file.as_text(entry | outcome))
+            self.save()
+
+    def save(self) -> None:
+        """Write the file. This happens after each call, so only an empty recording needs it."""
+        header = Recording(
+            version=1,
+            provider=self.name,
+            model=self.model,
+            hosted_tools=tuple(sorted(self.hosted_tools)),
+            reports_cost=self.reports_cost,
+        )
+        file.save(self.path, header, self._calls)
+
+
+class Replay(Client):
+    """Answers each request with the first unused call of a recording that asked the same.
+
+    Args:
+        path: What a `Recorder` wrote.
+        secrets: As given to the recorder, if they appear in requests.
+    """
+
+    offline = True
+
+    def __init__(self, path: str | PathLike[str], *, secrets: Iterable[str] = ()) -> None:
+        self.path, self._secrets = Path(path), _listed(secrets)
+        recording = Recording.load(self.path)
+        self.name, self.model, self._calls = recording.provider, recording.model, recording.calls
+        self.hosted_tools = frozenset(recording.hosted_tools)
+        self.reports_cost = recording.reports_cost
+        self._unused: dict[int, _Asked] = {}
+        for index, call in enumerate(recording.calls):
+            start = _Asked({}, []) if call.continues is None else self._unused[call.continues]
+            self._unused[index] = _Asked(
+                start.settings | call.request, start.messages + call.messages
+            )
+        self._lock = threading.Lock()
+
+    @property
+    def unused(self) -> int:
+        """How many recorded calls have not been asked for."""
+        return len(self._unused)
+
+    async def exchange(self, request: ModelRequest, call: Call) -> Steps:
+        """Give what was recorded, without its waits."""
+        secrets = self._secrets + file.credentials(request)
+        recorded = self._take(_Asked.of(request, secrets, call.memo))
+        for retry in recorded.retries:
+            if retry.shown and call.stream:
+                yield TextDelta(retry.shown)
+                yield DeltasDiscarded()
+            yield RetryScheduled(retry.attempt, retry.error.error())
+            yield AttemptStarted()
+        if recorded.response:
+            for delta in deltas_of(recorded.response) if call.stream else ():
+                yield delta
+            yield recorded.response
+            return
+        if recorded.shown and call.stream:
+            yield TextDelta(recorded.shown)
+        if recorded.error:
+            raise recorded.error.error()
+        raise RecordingError(f"This call was interrupted as {self.path} was being recorded.")
+
+    def _take(self, asked: _Asked) -> file.RecordedCall:
+        with self._lock:
+            for index, recorded in self._unused.items():
+                if recorded == asked:
+                    del self._unused[index]
+                    return self._calls[index]
+            if not self._unused:
+                raise RecordingError(
+                    f"All {len(self._calls)} calls of {self.path} are used, and another was made. "
+                    "If that is intended, record it again."
+                )
+            nearest = max(self._unused.values(), key=asked.shared_messages)
+        diff = list(unified_diff(nearest.lines(), asked.lines(), "recorded", "asked", lineterm=""))
+        if len(diff) > MAX_DIFF_LINES:
+            diff[MAX_DIFF_LINES:] = [f"... and {len(diff) - MAX_DIFF_LINES} more lines"]
+        heading = f"The request is not in {self.path}. If the change is intended, record it again."
+        raise RecordingError("\n".join([heading, *diff]))

@@ -1,0 +1,19 @@
+"""Functions as tools, the results that the model sees, and typed output."""
+
+from agentloop.tools._output import CORRECTION, OutputSpec, output_spec, schema_in_prompt
+from agentloop.tools._results import result_of, result_of_error
+from agentloop.tools._tool import AnyTool, Tool, ToolOptions, by_name, tool
+
+__all__ = [
+    "CORRECTION",
+    "AnyTool",
+    "OutputSpec",
+    "Tool",
+    "ToolOptions",
+    "by_name",
+    "output_spec",
+    "result_of",
+    "result_of_error",
+    "schema_in_prompt",
+    "tool",
+]

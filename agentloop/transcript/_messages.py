@@ -1,0 +1,116 @@
+"""Messages, and the origins that let a provider have its own turns back as it wrote them."""
+
+import zlib
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from agentloop.errors import TranscriptError
+from agentloop.record import Json, Record
+from agentloop.transcript._parts import (
+    DocumentPart,
+    ImagePart,
+    Part,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+
+Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart]
+
+
+class StopReason(StrEnum):
+    """Why the model stopped. A reason that no member covers is `UNKNOWN`."""
+
+    END_TURN = "end_turn"
+    TOOL_USE = "tool_use"
+    MAX_TOKENS = "max_tokens"
+    STOP_SEQUENCE = "stop_sequence"
+    REFUSAL = "refusal"
+    ERROR = "error"
+    PAUSED = "paused"
+    UNKNOWN = "unknown"
+
+
+def checksum(content: Sequence[Part]) -> int:
+    """Identify content. Defaults are left out, so that a new field changes no stored value."""
+    total = 0
+    for part in content:
+        total = zlib.crc32(part.__pydantic_serializer__.to_json(part, exclude_defaults=True), total)
+    return total
+
+
+class Origin(Record):
+    """An assistant turn as its API wrote it, replayed to the same provider, API and model.
+
+    Attributes:
+        raw: The turn's wire form: a list of items, for the providers that use `agentloop.wire`.
+        state: What later requests must echo, such as a container id.
+        checksum: Of the content that `raw` stands for. It is filled in for you.
+    """
+
+    provider: str
+    api: str
+    model: str
+    raw: Any = Field(repr=False)
+    state: Json = Field(default_factory=dict)
+    checksum: int | None = None
+
+    @property
+    def author(self) -> tuple[str, str, str]:
+        """The provider, API and model."""
+        return self.provider, self.api, self.model
+
+
+class Turn(Record):
+    """Content, tied to the origin that it came with."""
+
+    content: tuple[Part, ...]
+    origin: Origin | None = None
+
+    @model_validator(mode="after")
+    def _seal_origin(self) -> Self:
+        if self.origin is not None and self.origin.checksum is None:
+            sealed = self.origin.model_copy(update={"checksum": checksum(self.content)})
+            self.__dict__["origin"] = sealed
+        return self
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join([part.text for part in self.content if part.type == "text"])
+
+    @property
+    def tool_calls(self) -> list[ToolCallPart]:
+        """The calls of local tools, in order."""
+        return [part for part in self.content if part.type == "tool_call"]
+
+    def intact_origin(self) -> Origin | None:
+        """The origin, unless the content has been edited since it was made."""
+        intact = self.origin is not None and self.origin.checksum == checksum(self.content)
+        return self.origin if intact else None
+
+
+class Message(Turn):
+    """One turn. An assistant's message also keeps why the model stopped."""
+
+    role: Literal["user", "assistant"]
+    stop_reason: StopReason | None = None
+
+    @classmethod
+    def from_prompt(cls, prompt: Prompt) -> Self:
+        """A user message from text, or from a list of text and media."""
+        pieces: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
+        if not all(isinstance(p, str | TextPart | ImagePart | DocumentPart) for p in pieces):
+            raise TranscriptError("A prompt is text, or a list of text, images and documents.")
+        parts = [TextPart(text=piece) if isinstance(piece, str) else piece for piece in pieces]
+        if not any(part.type != "text" or part.text.strip() for part in parts):
+            raise TranscriptError("The prompt is empty.")
+        return cls(role="user", content=tuple(parts))
+
+    @property
+    def tool_results(self) -> list[ToolResultPart]:
+        """The results in this message, in order."""
+        return [part for part in self.content if part.type == "tool_result"]

@@ -1,0 +1,156 @@
+"""What an API's adapter supplies: requests to JSON and JSON to replies, with no I/O.
+
+A decoder need not guard against odd shapes. Whatever `KeyError` or `TypeError` they cause becomes
+a `ResponseInvalid`, and is retried.
+"""
+
+import os
+import re
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pydantic_core import from_json, to_json
+
+from agentloop.errors import OptionIgnored, ProviderError
+from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.provider import ModelRequest, StopReason, Usage
+from agentloop.record import Json
+from agentloop.transcript import Message, Origin, Part, ToolCallPart
+from agentloop.wire._failures import error_class, error_message
+
+Items = Sequence[Mapping[str, Any]]
+
+
+class Decoded(NamedTuple):
+    """A reply, before the kit drops the calls of a refused one and fills an empty one.
+
+    Attributes:
+        raw: The history items that replay this turn. They must be acceptable to the API as they
+            are, with the call ids and arguments of `content`.
+        model: As the server names it.
+        state: What later requests must echo. It becomes `Origin.state`.
+    """
+
+    content: Sequence[Part]
+    raw: list[Any]
+    stop_reason: StopReason
+    raw_stop_reason: str | None
+    usage: Usage
+    model: str | None = None
+    state: Json | None = None
+
+
+class StreamDecoder(Protocol):
+    """Rebuilds the ordinary reply from one stream's events, so that both modes decode alike."""
+
+    ended: bool
+    """Set this at the event after which nothing more will come."""
+
+    def feed(self, event: Any) -> Iterable[TextDelta | ThinkingDelta]:
+        """Take one event's JSON, and give its deltas. Raise if it reports an error."""
+
+    def reply(self) -> Json | None:
+        """The whole reply, or None if the stream stopped short."""
+
+
+class Codec(ABC):
+    """One API, for one model.
+
+    Attributes:
+        api: Names the wire format in origins.
+        history_field: The field of a request that holds the conversation.
+        call_id: The ids that the API accepts. Others are replaced, on call and result alike.
+        end_marker: An event's data that is no JSON and ends a stream. It sets `ended`.
+    """
+
+    api: str
+    history_field = "messages"
+    call_id = re.compile(r"[A-Za-z0-9_-]{1,40}")
+    end_marker = b"[DONE]"
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self._ignored: set[str] = set()
+
+    def adapt(self, request: ModelRequest) -> ModelRequest:
+        """Rewrite a request before it is encoded, as with `schema_in_prompt`."""
+        return request
+
+    @abstractmethod
+    def encode_settings(self, request: ModelRequest, stream: bool) -> Mapping[str, Any]:
+        """Every field but the history and `tools`. Raise `ConfigurationError` to refuse an option.
+
+        It may ask for a stream when `stream` is false: the reply is then collected.
+        """
+
+    @abstractmethod
+    def encode_tools(self, request: ModelRequest) -> Items:
+        """The `tools` field, from `request.tools` and `hosted_tools` alone. It is reused."""
+
+    def encode_preamble(self, request: ModelRequest) -> Items:
+        """History items that stand before the conversation, such as a system message."""
+        return ()
+
+    @abstractmethod
+    def encode_message(self, message: Message) -> Items:
+        """The history items for a message, from its parts.
+
+        The kit has repaired it: it holds no thinking, hosted-tool or blank text parts, and its
+        ids and tool names are legal.
+        """
+
+    def replay(self, origin: Origin) -> Items:
+        """The history items for a turn that this provider, API and model made."""
+        return list(origin.raw)
+
+    def mark_last(self, items: Items, request: ModelRequest) -> Items:
+        """Return the last message's items with a cache marker, without changing those given."""
+        return items
+
+    @abstractmethod
+    def decode(self, reply: Json, request: ModelRequest) -> Decoded:
+        """Read a reply. Raise `self.error(reply)` if it reports a failure."""
+
+    @abstractmethod
+    def stream_decoder(self) -> StreamDecoder:
+        """A decoder for one stream."""
+
+    def error(self, body: Any, status: int | None = None) -> ProviderError:
+        """Classify a failure. `body` is JSON or text, and `status` is None inside a 200."""
+        return error_class(status)(error_message(body))
+
+    def ignore(self, option: str, reason: str = "does not support it") -> None:
+        """Warn, once, that an option which only tunes the reply is being left out."""
+        if option not in self._ignored:
+            self._ignored.add(option)
+            message = f"{option} is left out, because {self.model} {reason}."
+            warnings.warn(message, OptionIgnored, stacklevel=2)
+
+
+def tool_call(call_id: object, name: object, arguments: object, seen: set[str]) -> ToolCallPart:
+    """A call from what a server sent. `seen` collects the ids of one reply.
+
+    An id that is missing or repeated is replaced. Arguments may be an object, JSON text or blank.
+    """
+    if not isinstance(call_id, str) or not call_id.strip() or call_id in seen:
+        call_id = f"call_{os.urandom(12).hex()}"
+    seen.add(call_id)
+    parsed, unparsed = arguments, None
+    try:
+        if isinstance(arguments, str):
+            parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        # 1e999 is read as infinity, which a saved transcript would turn into null.
+        if b"Infinity" in (written := to_json(parsed)):
+            from_json(written, allow_inf_nan=False)
+    except ValueError:
+        parsed = str(arguments)
+    if parsed is not None and not isinstance(parsed, dict):
+        unparsed = arguments if isinstance(arguments, str) else to_json(arguments).decode()
+    return ToolCallPart(
+        id=call_id,
+        tool_name=str(name or ""),
+        arguments=parsed if isinstance(parsed, dict) else {},
+        unparsed=unparsed,
+    )

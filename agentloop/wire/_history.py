@@ -1,0 +1,225 @@
+"""Turns a conversation into a request body. This is the one place where history is repaired.
+
+A turn is replayed as it came to the provider, API and model that made it. For any other it is
+rebuilt from its parts, without what that API would refuse. Within a run each message is encoded
+once: the bytes are kept here, never on the message, which a hook may copy and edit.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from copy import deepcopy
+from operator import is_
+from typing import Any
+
+from pydantic_core import to_json
+
+from agentloop.errors import ConfigurationError, TranscriptError
+from agentloop.provider import ModelRequest, StopReason
+from agentloop.transcript import HostedToolPart, Message, Part, TextPart
+from agentloop.wire._codec import Codec, Items
+
+PIECE_BYTES = 2**16
+
+Piece = bytes | memoryview
+Body = list[Piece]
+"""A request's JSON, in pieces, so that a long history is sent from where it is kept."""
+
+_ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def safe_name(name: str) -> str:
+    """A tool name that every API accepts, for replaying one that a model made up."""
+    if name.isidentifier() and name.isascii():
+        return name[:64]
+    return _ILLEGAL_IN_NAMES.sub("_", name)[:64] or "unnamed"
+
+
+class Rebuilder:
+    """Rewrites messages without what another API would refuse. It must see them in order.
+
+    Args:
+        call_id: The ids that the target accepts. Others are replaced, on call and result alike.
+    """
+
+    def __init__(self, call_id: re.Pattern[str]) -> None:
+        self._call_id = call_id
+        self._used_ids: set[str] = set()
+        self._renamed: dict[str, str] = {}
+
+    def keep(self, message: Message) -> bool:
+        """Take an assistant's message as it is, unless one of its call ids is taken."""
+        ids = [call.id for call in message.tool_calls]
+        if free := self._used_ids.isdisjoint(ids):
+            self._used_ids.update(ids)
+            self._renamed = {}
+        return free
+
+    def rebuild(self, message: Message) -> Message:
+        """The message as `Codec.encode_message` is promised it. It may be left with no content."""
+        if message.role == "assistant":
+            self._renamed = {}
+        elif not self._renamed and len(message.tool_results) == len(message.content):
+            return message
+        parts = tuple([part for part in map(self._part, message.content) if part is not None])
+        return (
+            message if parts == message.content else message.model_copy(update={"content": parts})
+        )
+
+    def _part(self, part: Part) -> Part | None:
+        if part.type == "tool_result":
+            if part.call_id in self._renamed:
+                return part.model_copy(update={"call_id": self._renamed[part.call_id]})
+        elif part.type == "tool_call":
+            changes = {"id": self._legal_id(part.id), "tool_name": safe_name(part.tool_name)}
+            return part.model_copy(update=changes)
+        elif part.type == "hosted_tool":
+            return _as_text(part)
+        elif part.type == "thinking" or _is_blank(part):
+            return None
+        return part
+
+    def _legal_id(self, call_id: str) -> str:
+        legal, digest = call_id, 0
+        while legal in self._used_ids or (
+            legal == call_id and not self._call_id.fullmatch(call_id)
+        ):
+            digest = zlib.crc32(f"{call_id} {len(self._used_ids)}".encode(), digest)
+            legal = f"c{digest:08x}"  # nine letters and digits suit the strictest API
+        self._used_ids.add(legal)
+        if legal != call_id:
+            self._renamed[call_id] = legal
+        return legal
+
+
+def _is_blank(part: Part) -> bool:
+    return part.type == "text" and not part.text.strip()
+
+
+def _as_text(part: HostedToolPart) -> TextPart:
+    """No API takes another's hosted calls, so the model is told what came of them."""
+    lines = [f"[Used {part.kind}: {json.dumps(part.arguments, ensure_ascii=False)}]", part.output]
+    lines += [f"- {source.title or ''} {source.url or ''}" for source in part.sources]
+    return TextPart(text="".join(f"{line}\n" for line in lines if line))
+
+
+class BodyEncoder:
+    """Encodes the requests of one run, reusing the bytes of what has not changed."""
+
+    def __init__(self, codec: Codec, provider: str) -> None:
+        self._codec, self._author = codec, (provider, codec.api, codec.model)
+        self._history_opens = dump(codec.history_field) + b":["
+        self._reset()
+
+    def _reset(self) -> None:
+        self._rebuilder = Rebuilder(self._codec.call_id)
+        self._settled: tuple[Message, ...] = ()
+        self._pieces: list[Piece] = []
+        self._last: tuple[Message | None, Piece] = None, b""
+
+    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> Body:
+        """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
+        codec, fields = self._codec, _merged(settings, request.extra_body)
+        if codec.history_field in request.extra_body or "tools" in request.extra_body:
+            raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
+        fields.pop(codec.history_field, None)
+        self._settle(request.messages[:-1])
+        body: Body = [dump(fields)[:-1], b"," if fields else b""]
+        body += (b'"tools":[', tools, b"],") if tools else ()
+        body.append(self._history_opens)
+        comma = b""
+        preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
+        for pieces in [preamble], self._pieces, [last]:
+            if pieces and pieces[0]:
+                body.append(comma)
+                body += pieces
+                comma = b","
+        body.append(b"]}")
+        return body
+
+    def _encode_last(self, request: ModelRequest) -> Piece:
+        """The last message stays apart from the others, because it may change or be marked."""
+        if not request.messages:
+            return b""
+        message = request.messages[-1]
+        from_user = message.role == "user"
+        rebuilder = self._rebuilder if from_user else deepcopy(self._rebuilder)
+        items = self._items(message, rebuilder, is_last=True)
+        marked = self._codec.mark_last(items, request)
+        encoded = listed(marked)
+        if from_user and marked is items:  # it left the rebuilder alone, so it can settle as it is
+            self._last = message, encoded
+        return encoded
+
+    def _items(self, message: Message, rebuilder: Rebuilder, *, is_last: bool) -> Items:
+        if (origin := message.intact_origin()) and origin.author == self._author:
+            blank = all(map(_is_blank, message.content))
+            # A pause that was never continued may end in a hosted call without its result.
+            unfinished = message.stop_reason is StopReason.PAUSED and not is_last
+            if not (blank or unfinished) and rebuilder.keep(message):
+                try:
+                    return self._codec.replay(origin)
+                except (LookupError, TypeError, AttributeError):
+                    raise TranscriptError(
+                        f"The transcript is damaged: an origin is not in the form of {origin.api}. "
+                        "Remove that origin, and its turn is rebuilt from its parts."
+                    ) from None
+        message = rebuilder.rebuild(message)
+        items = self._codec.encode_message(message) if message.content else ()
+        if is_last and message.stop_reason is StopReason.PAUSED:
+            # Only the API that paused a turn takes it up without being asked.
+            return [*items, *self._codec.encode_message(Message.from_prompt("Continue."))]
+        return items
+
+    def _settle(self, messages: tuple[Message, ...]) -> None:
+        count = len(self._settled)
+        if not all(map(is_, self._settled, messages)) or count > len(messages):
+            self._reset()
+            count = 0
+        try:
+            for message in messages[count:]:
+                last, encoded = self._last
+                self._last = None, b""  # it holds only for the place where it stood
+                if message is not last:
+                    encoded = listed(self._items(message, self._rebuilder, is_last=False))
+                if encoded:
+                    self._keep(encoded)
+        except BaseException:
+            self._reset()
+            raise
+        self._settled = messages
+
+    def _keep(self, encoded: Piece) -> None:
+        """Small messages share a piece, and a large one is never copied."""
+        pieces = self._pieces
+        if pieces and len(pieces[-1]) + len(encoded) < PIECE_BYTES:
+            pieces[-1] = b",".join((pieces[-1], encoded))
+        else:
+            pieces += (b",", encoded) if pieces else (encoded,)
+
+
+def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge field by field, and None takes a field out."""
+    merged = dict(fields)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
+def dump(value: object) -> bytes:
+    """JSON for a request."""
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except ValueError as error:
+        raise ConfigurationError(f"The request cannot be written as JSON: {error}") from None
+
+
+def listed(items: Items) -> Piece:
+    """The items as JSON, without the brackets around them."""
+    return memoryview(dump(items))[1:-1] if items else b""
