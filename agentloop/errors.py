@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
-    from agentloop.provider import AttemptRecord
+    from agentloop.provider import AttemptRecord, Usage
     from agentloop.summary import ConversationStatus, ConversationSummary
     from agentloop.transcript import ToolCallPart, Transcript
 
@@ -76,11 +76,15 @@ class ProviderError(AgentLoopError):
         patience_seconds: Set by an adapter while its server is starting: attempts go on for
             this long, whatever their number.
         attempt_log: Every attempt of the call, once the retry layer has given up.
+        usage: What the provider reported for the failed attempt, which the run counts.
+        model: The model that was asked, by which that usage is priced.
     """
 
     retryable = False
     patience_seconds = 0.0
     attempt_log: tuple[AttemptRecord, ...] = ()
+    usage: Usage | None = None
+    model: str | None = None
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agentloop.errors import ProviderError
-from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
+from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.transcript import ToolCallPart, ToolResultPart
 
@@ -54,6 +54,18 @@ class RetryScheduled:
 @dataclass
 class AttemptStarted:
     """A client tells the loop that a retry is now under way. Streams and hooks never see it."""
+
+
+@dataclass
+class UsageReported:
+    """A client tells the loop what the attempt under way has used so far, in case it is cut short.
+
+    Streams and hooks never see it.
+    """
+
+    provider: str
+    model: str
+    usage: Usage
 
 
 @dataclass
@@ -133,5 +145,27 @@ Event = (
 )
 """What an agent's stream yields."""
 
-Step = ClientEvent | AttemptStarted | ModelResponse
+Step = ClientEvent | AttemptStarted | UsageReported | ModelResponse
 """What `Client.exchange` yields. The response comes last."""
+
+
+class ShownDeltas:
+    """Knows whether a consumer holds deltas, to take them back if their reply is not used."""
+
+    def __init__(self) -> None:
+        self._shown = False
+
+    def follow(self, step: Step) -> list[Step]:
+        """What to pass on for a client's step: a retry first takes back its attempt's deltas."""
+        if isinstance(step, (TextDelta, ThinkingDelta)):
+            self._shown = True
+        elif isinstance(step, RetryScheduled):
+            return [*self.take_back(), step]
+        elif isinstance(step, DeltasDiscarded):
+            return [*self.take_back()]
+        return [step]
+
+    def take_back(self) -> list[DeltasDiscarded]:
+        """The event that discards what was shown, if anything was."""
+        shown, self._shown = self._shown, False
+        return [DeltasDiscarded()] if shown else []

@@ -1,11 +1,12 @@
 """A client that moves on to the next provider when one fails."""
 
+from functools import partial
 from itertools import pairwise
 
 from agentloop.client import Call, Client, Steps, Wrapper
 from agentloop.errors import ProviderError, logger
 from agentloop.provider import ModelRequest
-from agentloop.retry import attempts
+from agentloop.retry import Retry, attempts
 
 
 class Fallback(Wrapper):
@@ -19,11 +20,14 @@ class Fallback(Wrapper):
         """Ask each client until one answers."""
         turns = pairwise(self.clients)
 
-        def policy(error: ProviderError) -> tuple[Client, float] | None:
+        def attempt(client: Client) -> Steps:
+            return client.ask(request, call if client is self.clients[-1] else call.leaving_time())
+
+        def policy(error: ProviderError) -> Retry | None:
             for failed, following in turns:
                 kind = type(error).__name__
                 logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
-                return following, 0.0
+                return Retry(partial(attempt, following), 0.0)
             return None
 
-        return attempts(self.clients[0], request, call, policy)
+        return attempts(attempt(self.clients[0]), policy, call)

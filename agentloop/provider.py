@@ -4,7 +4,7 @@ from typing import Literal, Protocol, Self, TypeVar, runtime_checkable
 
 from pydantic import Field, model_validator
 
-from agentloop.errors import ProviderError
+from agentloop.errors import ProviderError, ProviderUnavailable
 from agentloop.record import Json, Record, Text
 from agentloop.transcript import Message, StopReason, Turn
 
@@ -187,6 +187,20 @@ class ModelResponse(Turn):
             if self.tool_calls:
                 self.__dict__["stop_reason"] = StopReason.TOOL_USE
         return self
+
+    def failure(self) -> ProviderError | None:
+        """The error that this reply stands for, if its stop reason is `ERROR`."""
+        if self.stop_reason is not StopReason.ERROR:
+            return None
+        error = ProviderUnavailable(
+            f"{self.provider} ended its reply with an error ({self.raw_stop_reason}).",
+            provider=self.provider,
+            request_id=self.request_id,
+            phase="body",
+            request_sent=True,
+        )
+        error.usage, error.model = self.usage, self.model
+        return error
 
     def to_message(self) -> Message:
         """This reply as the next message of a transcript."""

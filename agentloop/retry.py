@@ -1,28 +1,45 @@
-"""The one retry layer, and the attempt log that it keeps."""
-
-from __future__ import annotations
+"""The one loop that repeats a model call, and the attempt log that it keeps."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing
 from random import uniform
+from typing import NamedTuple, Protocol
 
-from agentloop.client import Call, Client, Steps, Wrapper
-from agentloop.errors import ConfigurationError, ProviderError
-from agentloop.events import (
-    AttemptStarted,
-    DeltasDiscarded,
-    RetryScheduled,
-    TextDelta,
-    ThinkingDelta,
-)
+from agentloop.client import Call, Steps, Wrapper
+from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout
+from agentloop.events import AttemptStarted, RetryScheduled
 from agentloop.provider import AttemptRecord, LLMClient, ModelRequest, ModelResponse
+
+__all__ = ["Clock", "Policy", "Retry", "Retrying", "attempts"]
 
 MAX_RETRY_AFTER_SECONDS = 120.0
 MAX_BACKOFF_SECONDS = 30.0
 
-Policy = Callable[[ProviderError], tuple[Client, float] | None]
-"""After a failure: the client to try next and the seconds to wait first, or None to give up."""
+
+class Retry(NamedTuple):
+    """The attempt to begin next, and the wait before it."""
+
+    attempt: Callable[[], Steps]
+    wait_seconds: float
+
+
+Policy = Callable[[ProviderError], Retry | None]
+"""Says what follows a failure, or gives None to let it stand."""
+
+
+class Clock(Protocol):
+    """How `attempts` tells the time and waits. A `Call` is one."""
+
+    @property
+    def give_way_at(self) -> float:
+        """No retry begins after this time."""
+
+    def now(self) -> float:
+        """The time, in seconds."""
+
+    async def sleep_until(self, moment: float) -> None:
+        """Wait."""
 
 
 class Retrying(Wrapper):
@@ -41,64 +58,73 @@ class Retrying(Wrapper):
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make attempts until one succeeds, or no other is worth making."""
-        began, failures, counted = time.monotonic(), 0, 0
+        began = attempt_began = time.monotonic()
+        failures = counted = 0
 
-        def policy(error: ProviderError) -> tuple[Client, float] | None:
+        def attempt() -> Steps:
+            nonlocal attempt_began
+            attempt_began, is_last = time.monotonic(), counted + 1 >= self.max_attempts
+            return self.clients[0].ask(request, call if is_last else call.leaving_time())
+
+        def policy(error: ProviderError) -> Retry | None:
             nonlocal failures, counted
             failures += 1
             counted += time.monotonic() - began >= error.patience_seconds
-            wait = self._backoff(failures) if error.retry_after is None else error.retry_after
             if not error.retryable or counted >= self.max_attempts:
                 return None
-            return (self.clients[0], max(wait, 0.0)) if wait <= MAX_RETRY_AFTER_SECONDS else None
+            if error.retry_after is not None:
+                wait = error.retry_after
+            elif isinstance(error, ProviderTimeout) and error.status_code is None:
+                # The silence was a wait already.
+                wait = self._backoff(failures) - (time.monotonic() - attempt_began)
+            else:
+                wait = self._backoff(failures)
+            return Retry(attempt, max(wait, 0.0)) if wait <= MAX_RETRY_AFTER_SECONDS else None
 
-        return attempts(self.clients[0], request, call, policy)
+        return attempts(attempt(), policy, call)
 
     def _backoff(self, failures: int) -> float:
         wait = self.first_wait_seconds * 2.0 ** min(failures - 1, 32)
         return min(wait, MAX_BACKOFF_SECONDS) * uniform(0.75, 1.0)  # noqa: S311
 
 
-async def attempts(
-    client: Client,
-    request: ModelRequest,
-    call: Call,
-    policy: Policy,
-    earlier: Sequence[AttemptRecord] = (),
-) -> Steps:
-    """Try `client`, then whatever `policy` says, keeping one log that covers inner retries too.
+async def attempts(first: Steps, policy: Policy, clock: Clock) -> Steps:
+    """Make an attempt, then those that `policy` asks for, in one log that covers inner retries.
 
-    The log goes on from the `earlier` attempts, which another process made.
+    A reply with the stop reason `ERROR` is a failure too, and is passed on if nothing follows it.
     """
-    log = list(earlier)
+    log: list[AttemptRecord] = []
+    attempt = first
+
+    def plan(error: ProviderError) -> Retry | None:
+        retry = policy(error)
+        return retry if retry and clock.now() + retry.wait_seconds < clock.give_way_at else None
+
     while True:
-        shown = False
+        retry = None
         try:
-            async with aclosing(client.ask(request, call)) as steps:
+            async with aclosing(attempt) as steps:
                 async for step in steps:
-                    if isinstance(step, (TextDelta, ThinkingDelta)):
-                        shown = True
-                    elif isinstance(step, ModelResponse):
+                    if isinstance(step, ModelResponse):
+                        if (failure := step.failure()) and (retry := plan(failure)):
+                            break
                         step = _with_log(step, log) if log else step
                     elif isinstance(step, RetryScheduled):
                         log.append(step.attempt.model_copy(update={"attempt": len(log) + 1}))
-                        step, shown = RetryScheduled(log[-1], step.error), False
+                        step = RetryScheduled(log[-1], step.error)
                     yield step
-            return
         except ProviderError as error:
-            plan = policy(error)
-            if plan is None or time.monotonic() + plan[1] >= call.deadline:
+            if (retry := plan(failure := error)) is None:
                 error.attempt_log = (*log, AttemptRecord.failure(len(log) + 1, error))
                 raise
-            client, wait = plan
-            log.append(AttemptRecord.failure(len(log) + 1, error, wait))
-            retry = RetryScheduled(log[-1], error)
-        if shown:
-            yield DeltasDiscarded()
-        resume_at = time.monotonic() + wait
-        yield retry
-        await call.waiter.sleep(resume_at - time.monotonic())
+        if retry is None or failure is None:
+            return
+        log.append(AttemptRecord.failure(len(log) + 1, failure, retry.wait_seconds))
+        resume_at = clock.now() + retry.wait_seconds
+        yield RetryScheduled(log[-1], failure)
+        await clock.sleep_until(resume_at)
         yield AttemptStarted()
+        attempt = retry.attempt()
 
 
 def _with_log(response: ModelResponse, failed: list[AttemptRecord]) -> ModelResponse:

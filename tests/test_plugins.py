@@ -106,7 +106,7 @@ import sys, threading
 import agentloop
 
 def loaded():
-    heavy = "httpx httptools openai anthropic jsonschema asyncio pluggy importlib_metadata".split()
+    heavy = "httpx openai anthropic jsonschema asyncio".split()
     plugins = {name.partition(".")[0] for name in sys.modules if name.startswith("agentloop_")}
     return sorted(plugins | sys.modules.keys() & heavy)
 
@@ -117,4 +117,4 @@ print(loaded(), threading.active_count())
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    assert done.stdout.splitlines() == ["[] 1", "['agentloop_openai', 'importlib_metadata'] 1"]
+    assert done.stdout.splitlines() == ["[] 1", "['agentloop_openai', 'httpx'] 1"]

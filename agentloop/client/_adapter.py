@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from agentloop.client._client import Call, Client, Steps, deltas_of
-from agentloop.errors import ConfigurationError, ProviderTimeout, ResponseInvalid
+from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout, ResponseInvalid
 from agentloop.events import ClientEvent
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse, supported_hosted_tools
 from agentloop.tools import schema_in_prompt
@@ -42,10 +42,12 @@ class _Adapted(Client):
         wanted = streams + plain if call.stream else plain
         method = next(name for name in wanted if callable(getattr(self._client, name, None)))
         source = (self._async if method.startswith("a") else self._blocking)(method, request)
-        step = None
+        step, heard_at = None, call.now()
         try:
-            async with aclosing(call.waiter.iterate(source, lambda: call.deadline)) as steps:
+            flow = call.waiter.iterate(source, lambda: call.give_up_at(heard_at))
+            async with aclosing(flow) as steps:
                 async for step in steps:
+                    heard_at = call.now()
                     if isinstance(step, ModelResponse):
                         for delta in deltas_of(step) if call.stream and method in plain else ():
                             yield delta
@@ -53,8 +55,12 @@ class _Adapted(Client):
                     elif isinstance(step, ClientEvent):
                         yield step
         except Overdue:
-            message = f"{self.name} did not answer before the deadline."
+            message = f"{self.name} did not answer in time."
             raise ProviderTimeout(message, provider=self.name) from None
+        except ProviderError as error:
+            if error.usage:  # the names say whose price applies
+                error.provider, error.model = error.provider or self.name, error.model or self.model
+            raise
         if not isinstance(step, ModelResponse):
             message = f"{self.name} returned {type(step).__name__}, not a ModelResponse."
             raise ResponseInvalid(message, provider=self.name)

@@ -1,13 +1,20 @@
 """The base class of clients, which derives every interface from one `exchange`."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from typing import Any, ClassVar, Self
+from typing import Any, Self, TypeVar
 
 from agentloop.errors import ConfigurationError
-from agentloop.events import AttemptStarted, ClientEvent, Step, TextDelta, ThinkingDelta
+from agentloop.events import (
+    ClientEvent,
+    ShownDeltas,
+    Step,
+    TextDelta,
+    ThinkingDelta,
+)
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.waiting import (
     AsyncioWaiter,
@@ -22,19 +29,69 @@ from agentloop.waiting import (
 Steps = AsyncGenerator[Step, None]
 
 
+T = TypeVar("T")
+
+SHARE_BEFORE_GIVING_WAY = 0.8
+
+
 class Call:
     """The circumstances of a request, which are the same for all requests of a run.
+
+    Times are those of `time.monotonic`.
 
     Attributes:
         waiter: The only thing that `exchange` may await, apart from other clients.
         stream: Whether anyone wants deltas.
-        deadline: By `time.monotonic`. The exchange must have ended by then.
-        memo: Where a client keeps what it wants to have again in this run, under its own key.
+        deadline: The exchange must have ended by then.
     """
 
     def __init__(self, waiter: Waiter, *, stream: bool = False, deadline: float = math.inf) -> None:
         self.waiter, self.stream, self.deadline = waiter, stream, deadline
-        self.memo: dict[object, Any] = {}
+        self._give_way_at = math.inf
+        self._states: dict[tuple[object, type], Any] = {}
+
+    def state(self, owner: object, kind: type[T]) -> T:
+        """The `kind()` that `owner` keeps for the rest of this run. It must be only a cache."""
+        if (owner, kind) not in self._states:
+            self._states[owner, kind] = kind()
+        state: T = self._states[owner, kind]
+        return state
+
+    def replace(self, waiter: Waiter, deadline: float) -> "Call":
+        """A call of the same run, with its `state`, for another thread or task."""
+        other = Call(waiter, stream=self.stream, deadline=deadline)
+        other._states = self._states
+        return other
+
+    @property
+    def give_way_at(self) -> float:
+        """When the rest of the time is due to a later attempt. Without one, the deadline."""
+        return min(self._give_way_at, self.deadline)
+
+    def leaving_time(self) -> "Call":
+        """This call for an attempt that another can follow, and which leaves it some time."""
+        now, other = self.now(), self.replace(self.waiter, self.deadline)
+        other._give_way_at = now + SHARE_BEFORE_GIVING_WAY * (self.give_way_at - now)
+        return other
+
+    def give_up_at(self, heard_at: float) -> float:
+        """When to stop waiting for a provider that last showed a sign of life at `heard_at`.
+
+        One that keeps sending has until the deadline. After `give_way_at`, a quarter of the time
+        that was kept for later attempts counts as silence.
+        """
+        if self.give_way_at == self.deadline:
+            return self.deadline
+        silent_at = heard_at + (self.deadline - self.give_way_at) / 4
+        return min(max(self.give_way_at, silent_at), self.deadline)
+
+    def now(self) -> float:
+        """Read the clock."""
+        return time.monotonic()
+
+    async def sleep_until(self, moment: float) -> None:
+        """Wait."""
+        await self.waiter.sleep(moment - self.now())
 
 
 class Client(ABC):
@@ -51,20 +108,13 @@ class Client(ABC):
     hosted_tools: frozenset[str] = frozenset()
     reports_cost = False
     offline = False
-    offline_only: ClassVar[bool] = False  # for the whole process: `agentloop.testing` sets it
 
     @abstractmethod
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Yield any deltas and then the response, or raise a `ProviderError`."""
 
     def ask(self, request: ModelRequest, call: Call) -> Steps:
-        """Begin an exchange, unless a test has forbidden real calls."""
-        for client in self.members() if Client.offline_only else ():
-            if not client.offline:
-                raise ConfigurationError(
-                    f"Real model calls are forbidden here, and {client.name}:{client.model} would "
-                    "make one. Use a FakeClient or a recording, or allow it with real_calls(True)."
-                )
+        """Begin an exchange. Callers use this, so that a test can forbid real calls here."""
         return self.exchange(request, call)
 
     def check(self, request: ModelRequest) -> None:
@@ -128,12 +178,14 @@ class Client(ABC):
 
         async def events() -> AsyncGenerator[ClientEvent, None]:
             nonlocal response
+            shown = ShownDeltas()
             async with aclosing(self.ask(request, call)) as steps:
-                async for step in steps:
-                    if isinstance(step, ModelResponse):
-                        response = step
-                    elif not isinstance(step, AttemptStarted):
-                        yield step
+                async for arrived in steps:
+                    for step in shown.follow(arrived):
+                        if isinstance(step, ModelResponse):
+                            response = step
+                        elif isinstance(step, ClientEvent):
+                            yield step
 
         return events(), lambda: response
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from agentloop import events
 from agentloop.errors import ProviderError
-from agentloop.provider import AttemptRecord, StopReason, Usage, add_reported
+from agentloop.provider import AttemptRecord, Usage, add_reported
 from agentloop.record import Json
 from agentloop.summary import (
     UNKNOWN_TOOL,
@@ -93,8 +93,7 @@ class Tally:
         response, usage = event.response, event.response.usage
         self.usage += usage
         self.estimated_cost_usd = add_reported(self.estimated_cost_usd, event.estimated_cost_usd)
-        if response.stop_reason is StopReason.ERROR:
-            failure = ProviderError("", phase="body", request_sent=True)
+        if failure := response.failure():
             self.failures.append(AttemptRecord.failure(response.attempts, failure))
         facts: Json = {}
         if self.options.timeline:

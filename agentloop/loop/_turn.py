@@ -6,13 +6,14 @@ from contextlib import aclosing
 from agentloop.errors import ContextLengthExceeded, LoopBudgetExceeded, ProviderError
 from agentloop.events import (
     AttemptStarted,
-    DeltasDiscarded,
     Event,
     ModelFailed,
     RequestPrepared,
     ResponseReceived,
+    ShownDeltas,
     TextDelta,
     ThinkingDelta,
+    UsageReported,
 )
 from agentloop.loop._run import Run
 from agentloop.provider import ModelRequest, ModelResponse, StopReason
@@ -36,7 +37,7 @@ class Turns:
 
     async def take(self) -> AsyncGenerator[Event, None]:
         """Make one model call. It may leave the transcript as it was, to be asked again."""
-        run, runtime, shown = self._run, self._run.runtime, False
+        run, runtime, shown = self._run, self._run.runtime, ShownDeltas()
         request = await self._prepare()
         yield await run.emit(RequestPrepared(request))
         run.check_time()
@@ -44,25 +45,24 @@ class Turns:
         response = failure = None
         try:
             async with aclosing(runtime.ask(request)) as steps:
-                async for step in steps:
-                    if isinstance(step, (TextDelta, ThinkingDelta)):
-                        shown = True
-                        await runtime.notify(step)
-                        yield step
-                    elif isinstance(step, ModelResponse):
-                        response = self._accept(step)
-                    elif isinstance(step, AttemptStarted):
-                        run.check_time()
-                        run.tally.add(step, runtime.now())
-                    else:
-                        shown = False
-                        yield await run.emit(step)
+                async for arrived in steps:
+                    for step in shown.follow(arrived):
+                        if isinstance(step, (TextDelta, ThinkingDelta)):
+                            await runtime.notify(step)
+                            yield step
+                        elif isinstance(step, ModelResponse):
+                            response = self._accept(step)
+                        elif isinstance(step, AttemptStarted):
+                            run.check_time()
+                            run.tally.add(step, runtime.now())
+                        elif not isinstance(step, UsageReported):
+                            yield await run.emit(step)
         except LoopBudgetExceeded:
             raise
         except Exception as error:
             failure = run.note(ModelFailed(error)).error
-        if shown and (response is None or _unusable(response)):
-            run.note(DeltasDiscarded())
+        for discard in shown.take_back() if response is None or _unusable(response) else ():
+            run.note(discard)
         await runtime.save()
         for event in await run.announce():
             yield event
@@ -124,14 +124,8 @@ class Turns:
         return response.model_copy(update={"content": tuple(content)}) if renamed else response
 
     def _judge(self, response: ModelResponse, request: ModelRequest) -> None:
-        if response.stop_reason is StopReason.ERROR:
-            raise ProviderError(
-                f"{response.provider} ended its reply with an error ({response.raw_stop_reason}).",
-                provider=response.provider,
-                request_id=response.request_id,
-                phase="body",
-                request_sent=True,
-            )
+        if failure := response.failure():
+            raise failure
         if not _unusable(response):
             self._allowance = self._run.plan.template.max_tokens
         elif self._allowance is not None and self._allowance < MAX_OUTPUT_TOKENS:

@@ -3,21 +3,23 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
 from difflib import unified_diff
 from itertools import takewhile
 from operator import eq
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from agentloop.client import Call, Client, Steps, Wrapper, deltas_of
-from agentloop.errors import ProviderError
-from agentloop.events import AttemptStarted, DeltasDiscarded, RetryScheduled, TextDelta
+from agentloop.errors import ConfigurationError, ProviderError
+from agentloop.events import AttemptStarted, RetryScheduled, TextDelta
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse
 from agentloop.record import Json
 from agentloop.secret import Secret
 from agentloop.testing import _recording_file as file
 from agentloop.testing._recording_file import Failure, Recording, RecordingError, Retry
+from agentloop.transcript import Message
 
 MAX_DIFF_LINES = 80
 
@@ -28,15 +30,39 @@ def real_calls(allowed: bool) -> Iterator[None]:
 
     A client is real unless its attribute `offline` is true, as on `FakeClient` and `Replay`.
     """
-    before, Client.offline_only = Client.offline_only, not allowed
+    before = Client.ask
+    Client.ask = _ask if allowed else _ask_offline  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
-        Client.offline_only = before
+        Client.ask = before  # type: ignore[method-assign]
+
+
+_ask = Client.ask
+
+
+def _ask_offline(client: Client, request: ModelRequest, call: Call) -> Steps:
+    for member in client.members():
+        if not member.offline:
+            raise ConfigurationError(
+                f"Real model calls are forbidden here, and {member.name}:{member.model} would "
+                "make one. Use a FakeClient or a recording, or allow it with real_calls(True)."
+            )
+    return _ask(client, request, call)
 
 
 def _listed(secrets: Iterable[str]) -> list[Secret]:
     return [Secret(secret) for secret in ([secrets] if isinstance(secrets, str) else secrets)]
+
+
+@dataclass
+class _Converted:
+    """A run's last request, and its messages in the stored form."""
+
+    messages: tuple[Message, ...] = ()
+    secrets: list[Secret] = field(default_factory=list)
+    call_numbers: dict[str, str] = field(default_factory=dict)
+    converted: list[Json] = field(default_factory=list)
 
 
 class _Asked(NamedTuple):
@@ -46,14 +72,14 @@ class _Asked(NamedTuple):
     messages: list[Json]
 
     @classmethod
-    def of(cls, request: ModelRequest, secrets: list[Secret], memo: dict[object, Any]) -> Self:
+    def of(cls, request: ModelRequest, secrets: list[Secret], known: _Converted) -> Self:
         """While a run's history only grows, each message is converted once."""
-        before, known, numbers, done = memo.pop(cls, ((), secrets, {}, []))
-        if (before, known) != (request.messages[: len(before)], secrets):
-            numbers, done = {}, []
-        added = [file.message_json(each, numbers) for each in request.messages[len(done) :]]
-        done = done + file.scrubbed(added, secrets)
-        memo[cls] = request.messages, secrets, numbers, done
+        if (known.messages, known.secrets) != (request.messages[: len(known.messages)], secrets):
+            known.call_numbers, known.converted = {}, []
+        fresh = request.messages[len(known.converted) :]
+        added = [file.message_json(each, known.call_numbers) for each in fresh]
+        done = known.converted = known.converted + file.scrubbed(added, secrets)
+        known.messages, known.secrets = request.messages, secrets
         settings = file.brief(request, without=("messages", "extra_headers"))
         return cls(file.scrubbed(settings, secrets), done)
 
@@ -89,7 +115,7 @@ class Recorder(Wrapper):
         # Any header may be a credential, and an error may echo it.
         headers = [Secret(word) for text in request.extra_headers.values() for word in text.split()]
         secrets = self._secrets + file.credentials(request)
-        asked = _Asked.of(request, secrets, call.memo)
+        asked = _Asked.of(request, secrets, call.state(self, _Converted))
         outcome: Json = {}
         shown: list[str] = []  # joined before scrubbing, since a secret can span deltas
         try:
@@ -169,11 +195,10 @@ class Replay(Client):
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Give what was recorded, without its waits."""
         secrets = self._secrets + file.credentials(request)
-        recorded = self._take(_Asked.of(request, secrets, call.memo))
+        recorded = self._take(_Asked.of(request, secrets, call.state(self, _Converted)))
         for retry in recorded.retries:
             if retry.shown and call.stream:
                 yield TextDelta(retry.shown)
-                yield DeltasDiscarded()
             yield RetryScheduled(retry.attempt, retry.error.error())
             yield AttemptStarted()
         if recorded.response:

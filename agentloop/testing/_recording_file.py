@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError, field_validator, model_validator
 
 from agentloop import errors
-from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
+from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.record import Json, Record
 from agentloop.secret import Secret, credentials_in, scrub
 from agentloop.transcript import Message, Part
@@ -43,6 +43,8 @@ class Failure(Record):
     request_sent: bool | None = None
     patience_seconds: float = 0.0
     attempt_log: tuple[AttemptRecord, ...] = ()
+    usage: Usage | None = None
+    model: str | None = None
 
     @field_validator("type")
     @classmethod
@@ -56,6 +58,7 @@ class Failure(Record):
         """The record of `error`."""
         kind = next(kind for kind in type(error).__mro__ if kind in _ERRORS.values())
         facts = {name: getattr(error, name) for name in cls.model_fields.keys() - _OWN_FIELDS}
+        facts["model"] = error.model if error.usage else None  # it serves only to price the usage
         return cls(type=kind.__name__, message=scrub(str(error), secrets), **facts)
 
     def error(self) -> errors.ProviderError:

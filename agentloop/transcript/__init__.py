@@ -14,6 +14,8 @@ from agentloop.transcript._parts import (
     ToolResultPart,
 )
 from agentloop.transcript._transcript import (
+    FORMAT_VERSION,
+    NEVER_RAN,
     OUTCOME_UNKNOWN,
     Entry,
     ToolStart,
@@ -22,6 +24,8 @@ from agentloop.transcript._transcript import (
 )
 
 __all__ = [
+    "FORMAT_VERSION",
+    "NEVER_RAN",
     "OUTCOME_UNKNOWN",
     "Citation",
     "DocumentPart",

@@ -1,7 +1,15 @@
 """How sync and async runs wait: the waiters, their threads, and the streams that they drive."""
 
 from agentloop.waiting._streams import AsyncStream, Flow, Stream
-from agentloop.waiting._waiters import AsyncioWaiter, BlockingWaiter, Job, Overdue, Waiter, drive
+from agentloop.waiting._waiters import (
+    AsyncioWaiter,
+    BlockingWaiter,
+    Job,
+    Overdue,
+    Waiter,
+    as_async,
+    drive,
+)
 
 __all__ = [
     "AsyncStream",
@@ -12,5 +20,6 @@ __all__ = [
     "Overdue",
     "Stream",
     "Waiter",
+    "as_async",
     "drive",
 ]

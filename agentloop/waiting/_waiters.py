@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import aclosing, closing, suppress
 from contextvars import copy_context
-from threading import Lock
+from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from agentloop.waiting import _threads as threads
@@ -101,7 +101,7 @@ class Waiter(ABC):
 
     async def sleep(self, seconds: float) -> None:
         """Wait this long."""
-        await self.until(bool, time.monotonic() + seconds)
+        await self.until(lambda: False, time.monotonic() + seconds)
 
     def start_thread(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Job[T]:
         """Begin a coroutine that never suspends, on a thread, with our context variables."""
@@ -148,12 +148,20 @@ class Waiter(ABC):
         return await self.finish(self.start_task(lambda: awaitable), deadline)
 
     async def iterate(
-        self, source: Generator[T, None, None] | AsyncGenerator[T, None], until: Callable[[], float]
+        self,
+        source: Generator[T, None, None] | AsyncGenerator[T, None],
+        until: Callable[[], float],
+        *,
+        blocking: bool = False,
     ) -> AsyncGenerator[T, None]:
         """Yield the items of a generator, which runs from start to close in one thread or task.
 
-        `until` gives the deadline for each item, at which `Overdue` is raised.
+        Args:
+            source: A plain generator gets a thread, and an async one a task.
+            until: Gives the time at which to raise `Overdue`. It is asked again when that comes.
+            blocking: `source` is async but never suspends, so it gets a thread.
         """
+        blocking = blocking or isinstance(source, Generator)
         items: deque[T] = deque()
         abandoned = False
 
@@ -161,21 +169,22 @@ class Waiter(ABC):
             async with aclosing(as_async(source)) as flow:
                 async for item in flow:
                     # A task is stopped by cancellation alone, which must not land in its cleanup.
-                    if abandoned and isinstance(source, Generator):
+                    if abandoned and blocking:
                         break
                     items.append(item)
-                    self.wake()
+                    if len(items) == 1:
+                        self.wake()
 
-        job = (self.start_thread if isinstance(source, Generator) else self.start_task)(pump)
+        job = (self.start_thread if blocking else self.start_task)(pump)
         try:
-            while await self.until(lambda: items or job.done, until()):
-                if not items:
-                    job.result()
-                    return
+            while not job.done or items:
                 if not job.done and time.monotonic() >= until():
-                    break
-                yield items.popleft()
-            raise Overdue
+                    raise Overdue
+                if items:
+                    yield items.popleft()
+                else:
+                    await self.until(lambda: items or job.done, until())
+            job.result()
         finally:
             abandoned = True
             job.cancel()
@@ -233,13 +242,15 @@ class AsyncioWaiter(Waiter):
     _loop: AbstractEventLoop | None = None
 
     def __init__(self) -> None:
-        import asyncio
+        import asyncio  # a tenth of a cold start, which sync programs are spared
 
-        self._asyncio = asyncio
+        self._running_loop = asyncio.get_running_loop
+        self._thread = 0
 
     def event_loop(self) -> AbstractEventLoop:
         """The running loop."""
-        self._loop = self._loop or self._asyncio.get_running_loop()
+        if self._loop is None:
+            self._loop, self._thread = self._running_loop(), get_ident()
         return self._loop
 
     async def until(self, condition: Callable[[], object], deadline: float = math.inf) -> bool:
@@ -251,10 +262,10 @@ class AsyncioWaiter(Waiter):
         """Resume the waiting task."""
         if self._loop is None:
             return
-        if self._loop is self._asyncio._get_running_loop():
-            self._resume()
-        else:
-            with suppress(RuntimeError):  # the loop has closed, so nobody waits
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            if get_ident() == self._thread:
+                self._resume()
+            else:
                 self._loop.call_soon_threadsafe(self._resume)
 
     def _resume(self) -> None:

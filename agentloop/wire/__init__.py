@@ -7,20 +7,26 @@ plain, streamed, sync and async calls, deadlines, pooling, history repair and ty
 from agentloop.record import Json
 from agentloop.secret import Secret
 from agentloop.tools import schema_in_prompt
-from agentloop.wire._client import Endpoint, WireClient, join_url
-from agentloop.wire._codec import Codec, Decoded, Items, StreamDecoder, tool_call
+from agentloop.wire._client import WireClient
+from agentloop.wire._codec import Codec, Decoded, Framing, Items, StreamDecoder, Target, tool_call
+from agentloop.wire._endpoint import Endpoint, join_url
 from agentloop.wire._failures import error_class, error_message
 from agentloop.wire._history import Rebuilder, safe_name
+from agentloop.wire.http import HttpRequest, Transport
 
 __all__ = [
     "Codec",
     "Decoded",
     "Endpoint",
+    "Framing",
+    "HttpRequest",
     "Items",
     "Json",
     "Rebuilder",
     "Secret",
     "StreamDecoder",
+    "Target",
+    "Transport",
     "WireClient",
     "error_class",
     "error_message",

@@ -9,6 +9,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json, to_json
@@ -19,6 +20,8 @@ from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.record import Json
 from agentloop.transcript import Message, Origin, Part, ToolCallPart
 from agentloop.wire._failures import error_class, error_message
+from agentloop.wire._json import check_values
+from agentloop.wire._sse import EventParser
 
 Items = Sequence[Mapping[str, Any]]
 
@@ -43,7 +46,11 @@ class Decoded(NamedTuple):
 
 
 class StreamDecoder(Protocol):
-    """Rebuilds the ordinary reply from one stream's events, so that both modes decode alike."""
+    """Rebuilds the ordinary reply from one stream's events, so that both modes decode alike.
+
+    It may also have the attribute `usage`: the `Usage` reported so far, or None. That is counted
+    if the stream then fails or is left.
+    """
 
     ended: bool
     """Set this at the event after which nothing more will come."""
@@ -53,6 +60,30 @@ class StreamDecoder(Protocol):
 
     def reply(self) -> Json | None:
         """The whole reply, or None if the stream stopped short."""
+
+
+class Framing(Protocol):
+    """Cuts one stream's bytes into events, each of which is JSON or the codec's `end_marker`."""
+
+    def feed(self, chunk: bytes) -> Iterable[bytes]:
+        """The events that this chunk completes."""
+
+    def finish(self) -> Iterable[bytes]:
+        """Any event that the end of the stream completes."""
+
+
+class Target(NamedTuple):
+    """Where one request goes, beneath the endpoint's URL.
+
+    Attributes:
+        path: Added to the URL's path. It must be percent-encoded already.
+        query: Added to the URL's query.
+        streamed: Whether the request asks for a stream, for a reply that does not name its type.
+    """
+
+    path: str = ""
+    query: Mapping[str, str] = MappingProxyType({})
+    streamed: bool = False
 
 
 class Codec(ABC):
@@ -85,6 +116,10 @@ class Codec(ABC):
         It may ask for a stream when `stream` is false: the reply is then collected.
         """
 
+    def target(self, request: ModelRequest, settings: Mapping[str, Any], stream: bool) -> Target:
+        """Where this request goes, given its encoded `settings`. By default, the endpoint's URL."""
+        return Target(streamed=bool(settings.get("stream")))
+
     @abstractmethod
     def encode_tools(self, request: ModelRequest) -> Items:
         """The `tools` field, from `request.tools` and `hosted_tools` alone. It is reused."""
@@ -113,6 +148,15 @@ class Codec(ABC):
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read a reply. Raise `self.error(reply)` if it reports a failure."""
 
+    def usage(self, reply: Any) -> Usage | None:
+        """What a reply or an error body reports as used, when `decode` gives no answer."""
+        return None
+
+    def framing(self, content_type: str, streamed: bool) -> Framing | None:
+        """How to cut a response of this type into events, or None if it is one JSON value."""
+        is_stream = "event-stream" in content_type or (streamed and "json" not in content_type)
+        return EventParser() if is_stream else None
+
     @abstractmethod
     def stream_decoder(self) -> StreamDecoder:
         """A decoder for one stream."""
@@ -120,6 +164,14 @@ class Codec(ABC):
     def error(self, body: Any, status: int | None = None) -> ProviderError:
         """Classify a failure. `body` is JSON or text, and `status` is None inside a 200."""
         return error_class(status)(error_message(body))
+
+    def learn(self, error: ProviderError, request: ModelRequest) -> bool:
+        """Change how requests are encoded so that this refusal does not recur, and return True.
+
+        The request is then encoded afresh and sent again, as a logged attempt. All the runs of a
+        client share its codec, so what is learned holds for them all.
+        """
+        return False
 
     def ignore(self, option: str, reason: str = "does not support it") -> None:
         """Warn, once, that an option which only tunes the reply is being left out."""
@@ -140,6 +192,7 @@ def tool_call(call_id: object, name: object, arguments: object, seen: set[str]) 
     parsed, unparsed = arguments, None
     try:
         if isinstance(arguments, str):
+            check_values(arguments.encode(errors="replace"))
             parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
         # 1e999 is read as infinity, which a saved transcript would turn into null.
         if b"Infinity" in (written := to_json(parsed)):

@@ -20,19 +20,11 @@ from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import HostedToolPart, Message, Part, TextPart
 from agentloop.wire._codec import Codec, Items
 
-PIECE_BYTES = 2**16
-
-Piece = bytes | memoryview
-Body = list[Piece]
-"""A request's JSON, in pieces, so that a long history is sent from where it is kept."""
-
 _ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def safe_name(name: str) -> str:
     """A tool name that every API accepts, for replaying one that a model made up."""
-    if name.isidentifier() and name.isascii():
-        return name[:64]
     return _ILLEGAL_IN_NAMES.sub("_", name)[:64] or "unnamed"
 
 
@@ -60,8 +52,6 @@ class Rebuilder:
         """The message as `Codec.encode_message` is promised it. It may be left with no content."""
         if message.role == "assistant":
             self._renamed = {}
-        elif not self._renamed and len(message.tool_results) == len(message.content):
-            return message
         parts = tuple([part for part in map(self._part, message.content) if part is not None])
         return (
             message if parts == message.content else message.model_copy(update={"content": parts})
@@ -109,36 +99,29 @@ class BodyEncoder:
 
     def __init__(self, codec: Codec, provider: str) -> None:
         self._codec, self._author = codec, (provider, codec.api, codec.model)
-        self._history_opens = dump(codec.history_field) + b":["
         self._reset()
 
     def _reset(self) -> None:
         self._rebuilder = Rebuilder(self._codec.call_id)
         self._settled: tuple[Message, ...] = ()
-        self._pieces: list[Piece] = []
-        self._last: tuple[Message | None, Piece] = None, b""
+        self._encoded = bytearray()
+        self._last: tuple[Message | None, bytes] = None, b""
 
-    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> Body:
+    def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> bytes:
         """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
         codec, fields = self._codec, _merged(settings, request.extra_body)
         if codec.history_field in request.extra_body or "tools" in request.extra_body:
             raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
         fields.pop(codec.history_field, None)
         self._settle(request.messages[:-1])
-        body: Body = [dump(fields)[:-1], b"," if fields else b""]
-        body += (b'"tools":[', tools, b"],") if tools else ()
-        body.append(self._history_opens)
-        comma = b""
+        opening = dump(fields)[:-1] + (b"," if fields else b"")
+        opening += b'"tools":[%b],' % tools if tools else b""
+        opening += dump(codec.history_field) + b":["
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
-        for pieces in [preamble], self._pieces, [last]:
-            if pieces and pieces[0]:
-                body.append(comma)
-                body += pieces
-                comma = b","
-        body.append(b"]}")
-        return body
+        history = b",".join(filter(None, (preamble, self._encoded, last)))
+        return b"".join((opening, history, b"]}"))
 
-    def _encode_last(self, request: ModelRequest) -> Piece:
+    def _encode_last(self, request: ModelRequest) -> bytes:
         """The last message stays apart from the others, because it may change or be marked."""
         if not request.messages:
             return b""
@@ -184,19 +167,11 @@ class BodyEncoder:
                 if message is not last:
                     encoded = listed(self._items(message, self._rebuilder, is_last=False))
                 if encoded:
-                    self._keep(encoded)
+                    self._encoded += b"," + encoded if self._encoded else encoded
         except BaseException:
             self._reset()
             raise
         self._settled = messages
-
-    def _keep(self, encoded: Piece) -> None:
-        """Small messages share a piece, and a large one is never copied."""
-        pieces = self._pieces
-        if pieces and len(pieces[-1]) + len(encoded) < PIECE_BYTES:
-            pieces[-1] = b",".join((pieces[-1], encoded))
-        else:
-            pieces += (b",", encoded) if pieces else (encoded,)
 
 
 def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -220,6 +195,6 @@ def dump(value: object) -> bytes:
         raise ConfigurationError(f"The request cannot be written as JSON: {error}") from None
 
 
-def listed(items: Items) -> Piece:
+def listed(items: Items) -> bytes:
     """The items as JSON, without the brackets around them."""
-    return memoryview(dump(items))[1:-1] if items else b""
+    return dump(items)[1:-1] if items else b""

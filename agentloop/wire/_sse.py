@@ -5,7 +5,7 @@ Lines are split as bytes, so U+2028 and its kin inside JSON stay where they are.
 
 
 class EventParser:
-    """Gives the data of each event. Every API repeats an event's name in its data."""
+    """A `Framing` that gives each event's data. The APIs repeat an event's name in its data."""
 
     def __init__(self) -> None:
         self._partial: list[bytes] = []

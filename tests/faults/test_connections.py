@@ -18,7 +18,7 @@ from scenes import Summaries, add, chat_env
 from agentloop import Agent, errors, hookimpl
 from agentloop.events import TextDelta
 from agentloop.testing import Reply, altered, call
-from agentloop.wire.http import pool
+from agentloop.wire.http import _pool as pool
 
 FORK = """
 import asyncio, os, sys, warnings

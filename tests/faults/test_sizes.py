@@ -8,7 +8,7 @@ from itertools import chain, repeat
 
 from agentloop import Transcript, errors
 from agentloop.testing import Mode, Reply, altered, call
-from agentloop.wire.http import session
+from agentloop.wire.http import _response
 
 MIB = 2**20
 SSE, GZIP = {"content-type": "text/event-stream"}, {"content-encoding": "gzip"}
@@ -34,7 +34,7 @@ def refused_once(scene, mode, reply, reason):
 
 
 def test_a_reply_over_the_limit_is_refused_and_not_asked_for_again(scene, mode, monkeypatch):
-    monkeypatch.setattr(session, "MAX_REPLY", MIB)
+    monkeypatch.setattr(_response, "MAX_REPLY_BYTES", MIB)
     empty_blocks = b"\0\0\0\xff\xff" * 2**13
     for reply in (
         endless(b'{"a": "', BLOCK, {"content-type": "application/json"}),
@@ -72,7 +72,7 @@ def test_endless_headers_are_refused(each_transport, mode):
 
 
 def test_an_endless_error_body_still_gives_its_status(own, mode, monkeypatch):
-    monkeypatch.setattr(session, "MAX_REPLY", MIB)
+    monkeypatch.setattr(_response, "MAX_REPLY_BYTES", MIB)
     error = own.failure(mode, Reply(chunks=repeat(BLOCK), status=401))
     assert type(error) is errors.AuthError
 

@@ -13,8 +13,7 @@ import trustme
 
 from agentloop import errors
 from agentloop.testing import ScriptedServer
-from agentloop.wire.http.route import Route
-from agentloop.wire.http.transport import Url
+from agentloop.wire.http._network import Network, parse_url
 
 LOGIN = "ann:p%40ss-word"
 
@@ -196,8 +195,8 @@ def test_no_proxy_with_an_ipv6_range_bypasses_the_proxy(own, mode, proxy, monkey
     ],
 )
 def test_no_proxy_is_read_as_people_write_it(url, rules, direct):
-    route = Route(Url.parse(url), {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": rules})
-    assert (route.proxy_headers is None) == direct
+    route = Network(parse_url(url), {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": rules})
+    assert (route.proxy is None) == direct
 
 
 @pytest.mark.parametrize(
@@ -211,5 +210,5 @@ def test_no_proxy_is_read_as_people_write_it(url, rules, direct):
 )
 def test_a_proxy_that_cannot_be_used_is_refused_without_showing_its_login(value):
     with pytest.raises(errors.ConfigurationError, match="ALL_PROXY") as caught:
-        Route(Url.parse("http://api.example.invalid"), {"ALL_PROXY": value})
+        Network(parse_url("http://api.example.invalid"), {"ALL_PROXY": value})
     assert "hush" not in str(caught.value)

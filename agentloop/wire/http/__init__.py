@@ -1,1 +1,5 @@
-"""HTTP for the wire kit, imported on first use. Start with `transport`, and then `session`."""
+"""HTTP for the wire kit, on httpx. Start with `_session`, and then `_transport`."""
+
+from agentloop.wire.http._transport import HttpRequest, Transport
+
+__all__ = ["HttpRequest", "Transport"]

@@ -6,6 +6,7 @@ from agentloop import Settings
 from agentloop.discovery import provider
 from agentloop.errors import ConfigurationError
 from agentloop.wire import Endpoint, WireClient
+from agentloop.wire.http.sdk import SdkTransport, is_sdk_client
 from agentloop_anthropic.hosted import KINDS
 from agentloop_anthropic.messages import MessagesCodec
 
@@ -42,11 +43,8 @@ _CLOUDS = {
 def anthropic(settings: Settings) -> WireClient:
     """The Messages API, with a key or through the SDK client in `settings.http_client`."""
     model = settings.model or settings.require("ANTHROPIC_MODEL", DEFAULT_MODEL)
-    if settings.http_client is not None:
-        from agentloop.wire.http.sdk import is_sdk_client
-
-        if is_sdk_client(settings.http_client):
-            return _through_sdk(settings.http_client, model, settings)
+    if is_sdk_client(settings.http_client):
+        return _through_sdk(settings.http_client, model, settings)
     base, mark, query = settings.url("ANTHROPIC_BASE_URL", "https://api.anthropic.com").partition(
         "?"
     )
@@ -58,8 +56,6 @@ def anthropic(settings: Settings) -> WireClient:
 
 
 def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
-    from agentloop.wire.http.sdk import SdkTransport
-
     lineage = [kind.__name__ for kind in type(client).__mro__]
     classes = [name.removeprefix("Async") for name in lineage]
     cloud = next((name for name in classes if name in _CLOUDS), None)

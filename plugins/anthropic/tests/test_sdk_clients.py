@@ -194,7 +194,7 @@ def test_a_client_that_cannot_get_its_token_fails_once_with_the_cause(server, ag
 
 
 def test_the_deadline_holds_on_a_silent_server(server, agent_on):
-    server.add(Reply(delay_seconds=60))
+    server.default = Reply(delay_seconds=60)
     with pytest.raises(errors.LoopBudgetExceeded) as caught:
         agent_on("direct", deadline_seconds=0.3).run("Hello")
     assert caught.value.status == "deadline_exceeded"

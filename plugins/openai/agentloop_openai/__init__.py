@@ -4,9 +4,9 @@ The other names are for the provider of a further server that speaks Chat Comple
 """
 
 from agentloop_openai.chat import ChatCodec
-from agentloop_openai.client import FittingClient
+from agentloop_openai.client import MaxTokensFallback
 from agentloop_openai.endpoints import find_endpoint
 from agentloop_openai.providers import compatible, openai
 from agentloop_openai.quirks import Quirks
 
-__all__ = ["ChatCodec", "FittingClient", "Quirks", "compatible", "find_endpoint", "openai"]
+__all__ = ["ChatCodec", "MaxTokensFallback", "Quirks", "compatible", "find_endpoint", "openai"]

@@ -6,12 +6,12 @@ caller's still holds, and a prompt that is too long by itself fails the second t
 
 import math
 import re
-from contextlib import aclosing
+from dataclasses import dataclass
 
 from agentloop.client import Call, Steps
-from agentloop.errors import BadRequestError
-from agentloop.events import AttemptStarted, RetryScheduled
-from agentloop.provider import AttemptRecord, ModelRequest
+from agentloop.errors import BadRequestError, ProviderError
+from agentloop.provider import ModelRequest
+from agentloop.retry import Retry, attempts
 from agentloop.wire import WireClient
 
 _NO_ROOM = (
@@ -21,32 +21,42 @@ _NO_ROOM = (
 _WINDOW = r"(?:maximum context length (?:is|of) |max_model_len=(?:\w+=)?)(\d+)"
 
 
-class FittingClient(WireClient):
+@dataclass
+class _Refusal:
+    """The allowance that a run was last refused, and how many messages it had then."""
+
+    allowance: float = math.inf
+    messages: int = 0
+
+
+class MaxTokensFallback(WireClient):
     """Leaves out `max_tokens` once the server has said that it is more than can be given."""
 
     _window: float = math.inf
 
-    async def exchange(self, request: ModelRequest, call: Call) -> Steps:
+    def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make one attempt, and a second one, which is logged, if only the limit was refused."""
-        allowance, turns, key = request.max_tokens or 0, len(request.messages), (self, "no room")
-        refused, refused_at = call.memo.get(key, (math.inf, 0))
+        allowance, messages = request.max_tokens or 0, len(request.messages)
+        refusal, send = call.state(self, _Refusal), super().exchange
         # A conversation that has only grown since a refusal has even less room now.
-        limited = allowance < self._window and (allowance < refused or turns < refused_at)
-        while True:
+        may_fit = allowance < refusal.allowance or messages < refusal.messages
+        limited = allowance < self._window and may_fit
+
+        def attempt() -> Steps:
             sent = request if limited else request.model_copy(update={"max_tokens": None})
-            try:
-                async with aclosing(super().exchange(sent, call)) as steps:
-                    async for step in steps:
-                        yield step
-                return
-            except BadRequestError as error:
-                call.memo.pop(key, None)
-                no_room = error.phase == "status" and re.search(_NO_ROOM, str(error))
-                if not (no_room and sent.max_tokens):
-                    raise
-                retry = RetryScheduled(AttemptRecord.failure(1, error), error)
-            limited, call.memo[key] = False, (allowance, turns)
-            if window := re.search(_WINDOW, str(retry.error)):
+            return send(sent, call)
+
+        def without_limit(error: ProviderError) -> Retry | None:
+            nonlocal limited
+            if not isinstance(error, BadRequestError):
+                return None
+            refusal.allowance = math.inf
+            no_room = error.phase == "status" and re.search(_NO_ROOM, str(error))
+            if not (no_room and limited and allowance):
+                return None
+            limited, refusal.allowance, refusal.messages = False, allowance, messages
+            if window := re.search(_WINDOW, str(error)):
                 self._window = int(window[1])
-            yield retry
-            yield AttemptStarted()
+            return Retry(attempt, 0.0)
+
+        return attempts(attempt(), without_limit, call)

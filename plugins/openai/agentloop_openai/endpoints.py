@@ -1,16 +1,12 @@
 """From a provider's variables, or the user's SDK client, to where its requests go."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from agentloop import Settings
 from agentloop.errors import ConfigurationError
-from agentloop.wire import Endpoint
-
-if TYPE_CHECKING:
-    from agentloop.wire.http.transport import Transport
+from agentloop.wire import Endpoint, Transport
+from agentloop.wire.http.sdk import SdkTransport, is_sdk_client
 
 CHAT_PATH = "/chat/completions"
 RESPONSES_PATH = "/responses"
@@ -41,12 +37,9 @@ def find_endpoint(
     It reads `<PROVIDER>_BASE_URL` and `<PROVIDER>_API_KEY`. A provider with a `default_url` is a
     hosted one, and must have a key.
     """
-    if settings.http_client is not None:
-        from agentloop.wire.http.sdk import SdkTransport, is_sdk_client
-
-        if is_sdk_client(settings.http_client):
-            transport = SdkTransport(_openai_client(settings.http_client, provider), path)
-            return Endpoint(provider, transport.url), transport
+    if is_sdk_client(settings.http_client):
+        transport = SdkTransport(_openai_client(settings.http_client, provider), path)
+        return Endpoint(provider, transport.url), transport
     base = settings.url(f"{provider.upper()}_BASE_URL", default_url)
     key, headers = f"{provider.upper()}_API_KEY", {}
     if default_url or key in settings.env:

@@ -7,7 +7,7 @@ from agentloop import Settings
 from agentloop.discovery import provider
 from agentloop.wire import WireClient
 from agentloop_openai.chat import ChatCodec
-from agentloop_openai.client import FittingClient
+from agentloop_openai.client import MaxTokensFallback
 from agentloop_openai.endpoints import CHAT_PATH, RESPONSES_PATH, find_endpoint
 from agentloop_openai.quirks import OPENAI, quirks_at
 from agentloop_openai.responses import HOSTED_TOOLS, ResponsesCodec
@@ -43,9 +43,9 @@ def openai(settings: Settings) -> WireClient:
         endpoint = replace(endpoint, headers={**endpoint.headers, **account})
     quirks = OPENAI._replace(may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url))
     if path == CHAT_PATH:
-        return FittingClient(ChatCodec(model, quirks), endpoint, settings, transport)
+        return MaxTokensFallback(ChatCodec(model, quirks), endpoint, settings, transport)
     endpoint = replace(endpoint, hosted_tools=frozenset(HOSTED_TOOLS))
-    return FittingClient(ResponsesCodec(model, quirks), endpoint, settings, transport)
+    return MaxTokensFallback(ResponsesCodec(model, quirks), endpoint, settings, transport)
 
 
 @provider(
@@ -61,7 +61,7 @@ def compatible(settings: Settings) -> WireClient:
     checks = _checks_prompt(settings, "COMPATIBLE", endpoint.url)
     quirks = quirks_at(endpoint.url)._replace(may_cut_prompt=checks)
     codec = ChatCodec(settings.model or settings.require("COMPATIBLE_MODEL"), quirks)
-    return FittingClient(codec, endpoint, settings, transport)
+    return MaxTokensFallback(codec, endpoint, settings, transport)
 
 
 def _checks_prompt(settings: Settings, prefix: str, url: str) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from agentloop_openai import FittingClient, find_endpoint
+from agentloop_openai import MaxTokensFallback, find_endpoint
 
 from agentloop import Settings
 from agentloop.discovery import provider
@@ -42,4 +42,4 @@ def openrouter(settings: Settings) -> WireClient:
         request_id_headers=("x-generation-id", "x-request-id"),
     )
     codec = OpenRouterCodec(settings.model or settings.require("OPENROUTER_MODEL", DEFAULT_MODEL))
-    return FittingClient(codec, endpoint, settings, transport)
+    return MaxTokensFallback(codec, endpoint, settings, transport)

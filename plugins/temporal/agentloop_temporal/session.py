@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from contextlib import aclosing
-from typing import Any, cast
+from typing import cast
 
 from pydantic_core import to_json
 
@@ -47,7 +47,7 @@ class Session:
         self.ledger, self.used = Ledger(agent.spend_limit), time.monotonic()
         self._transcript = Transcript()
         self._journal: list[str] = []
-        self._memo: dict[object, Any] = {}
+        self._first_call = Call(AsyncioWaiter())
         self._prepared: ModelRequest | None = None
         self._sent: ModelRequest | None = None
         self._turn = asyncio.Lock()  # steps arrive side by side, and the logs are read in order
@@ -57,9 +57,7 @@ class Session:
         self.used = time.monotonic()
 
     def _call(self, seconds: float | None) -> Call:
-        call = Call(AsyncioWaiter(), deadline=_deadline(seconds))
-        call.memo = self._memo
-        return call
+        return self._first_call.replace(AsyncioWaiter(), _deadline(seconds))
 
     def _runtime(self, seconds: float | None) -> LocalRuntime:
         agent, call = self._agent, self._call(seconds)
@@ -154,7 +152,7 @@ class Session:
         await runtime.notify(events.RequestPrepared(request))
         client, earlier = self._agent.client, step.task.attempts
         if earlier:  # this only continues their log: the client's own retries stay the only ones
-            flow = attempts(client, request, call, lambda _: None, earlier)
+            flow = attempts(client.ask(request, call), lambda _: None, call)
         else:
             flow = client.ask(request, call)
         async with aclosing(flow):

@@ -1,6 +1,6 @@
 """vLLM, on your own server or on Modal, as agentloop providers."""
 
-from agentloop_openai import ChatCodec, FittingClient, Quirks, find_endpoint
+from agentloop_openai import ChatCodec, MaxTokensFallback, Quirks, find_endpoint
 from agentloop_openai.endpoints import CHAT_PATH, api_url
 
 from agentloop import Settings
@@ -29,7 +29,7 @@ def vllm(settings: Settings) -> WireClient:
     """A server with or without a key."""
     endpoint, transport = find_endpoint(settings, "vllm", versioned=True)
     codec = ChatCodec(settings.model or settings.require("VLLM_MODEL"), _QUIRKS)
-    return FittingClient(codec, endpoint, settings, transport)
+    return MaxTokensFallback(codec, endpoint, settings, transport)
 
 
 @provider(
@@ -48,7 +48,7 @@ def modal(settings: Settings) -> WireClient:
         headers["authorization"] = settings.secret("MODAL_API_KEY").bearer()
     endpoint = Endpoint("modal", url, headers, keys, cold_start_seconds=COLD_START_SECONDS)
     codec = ChatCodec(settings.model or settings.require("MODAL_ENDPOINT_MODEL"), _QUIRKS)
-    return FittingClient(codec, endpoint, settings)
+    return MaxTokensFallback(codec, endpoint, settings)
 
 
 def _proxy_headers(settings: Settings) -> dict[str, str]:

@@ -1,0 +1,48 @@
+"""A server that speaks a codec's API, and the URLs of its requests."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlencode
+
+from agentloop.wire._codec import Target
+from agentloop.wire.http import HttpRequest
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A server that speaks a codec's API.
+
+    Attributes:
+        provider: The client's name.
+        url: Where requests are posted, unless the codec adds to it.
+        headers: Each `Secret` among their values is scrubbed from errors.
+        key_variable: Named in an `AuthError`, as the thing to check.
+        cold_start_seconds: How long a 503 may mean that the server is still starting.
+        request_id_headers: Where a reply may give its id.
+        credentials: Gives the headers to add to a request, each time that one is sent: a
+            signature, or a token that expires. It may block. Its values are scrubbed from errors.
+    """
+
+    provider: str
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    key_variable: str | None = None
+    hosted_tools: frozenset[str] = frozenset()
+    reports_cost: bool = False
+    cold_start_seconds: float = 0.0
+    request_id_headers: tuple[str, ...] = ("x-request-id", "request-id")
+    credentials: Callable[[HttpRequest], Mapping[str, str]] | None = field(default=None, repr=False)
+
+    def url_of(self, target: Target) -> str:
+        """The URL with a request's own path and query."""
+        if not (target.path or target.query):
+            return self.url
+        return join_url(self.url, f"{target.path}?{urlencode(target.query)}")
+
+
+def join_url(base: str, path: str) -> str:
+    """Add `path` to a base URL, unless the URL ends in it already. Either may have a query."""
+    start, _, base_query = base.partition("?")
+    path, _, path_query = path.partition("?")
+    query = "&".join(filter(None, (base_query, path_query)))
+    return f"{start.removesuffix(path)}{path}{'?' if query else ''}{query}"

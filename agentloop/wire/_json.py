@@ -1,0 +1,41 @@
+"""Refuses JSON by what it would cost to parse. Three bytes can stand for an object of eighty."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from agentloop.wire.http._failures import past_limit
+
+MAX_VALUES = 2_000_000
+MAX_VALUES_IN_A_STREAM = 8_000_000
+MAX_DEPTH = 200  # pydantic's
+
+
+def check_values(text: bytes) -> int:
+    """Count the values that `text` can hold at most, and refuse too many.
+
+    Marks inside strings count too, because arguments and typed answers are parsed a second time.
+    """
+    count = text.count(b",") + text.count(b"[") + text.count(b"{")
+    if count > MAX_VALUES:
+        raise past_limit(f"The reply holds more than {MAX_VALUES:,} JSON values.")
+    return count
+
+
+class JsonReader:
+    """Parses one reply, or each event of one stream."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def parse(self, text: bytes) -> Any:
+        """The value. Raises `ValueError` if `text` is no JSON."""
+        self._values += check_values(text)
+        if self._values > MAX_VALUES_IN_A_STREAM:
+            raise past_limit(f"The stream holds more than {MAX_VALUES_IN_A_STREAM:,} JSON values.")
+        try:
+            return from_json(text)
+        except ValueError as error:
+            if "recursion limit" in str(error):  # pydantic has no class for this
+                raise past_limit(f"The reply is nested more than {MAX_DEPTH} deep.") from None
+            raise
