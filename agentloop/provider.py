@@ -1,6 +1,6 @@
 """What the loop sends to any provider and gets back. Adapters translate these to their API."""
 
-from typing import Literal, Protocol, Self, TypeVar, runtime_checkable
+from typing import Annotated, Literal, Protocol, Self, TypeVar, runtime_checkable
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,9 @@ __all__ = [
 ToolChoice = Literal["auto", "none", "required"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Number = TypeVar("Number", int, float)
+Detail = TypeVar("Detail")
+# Most replies report few of these, so they are written out only when they are set.
+_IfReported = Annotated[Detail | None, Field(exclude_if=lambda value: value is None)]
 
 
 class ToolSchema(Record):
@@ -99,6 +102,16 @@ class Usage(Record):
     Attributes:
         reasoning_tokens: The part of `output_tokens` that was spent on reasoning.
         input_includes_cached: Whether `input_tokens` counts the cache reads and writes.
+        cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour.
+        input_audio_tokens: The part of the fresh input that was audio.
+        output_audio_tokens: The part of `output_tokens` that was audio.
+        web_searches: Those that the provider ran and bills. So are `file_searches`, and
+            `code_executions`, which counts the sandbox sessions or calls that are billed.
+        service_tier: In the provider's words, such as "priority", "flex" or "batch".
+        speed: Such as "fast", where the provider sells that apart from the tier.
+        region: Where the model was made to run, such as "us", if the reply says.
+        host: The server that answered, if it is not the provider's own. Its prices may differ.
+            This and the three before it describe one call, so a sum has none of them.
     """
 
     input_tokens: int = Field(default=0, ge=0)
@@ -108,6 +121,16 @@ class Usage(Record):
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
     input_includes_cached: bool = False
+    cache_write_1h_tokens: _IfReported[int] = None
+    input_audio_tokens: _IfReported[int] = None
+    output_audio_tokens: _IfReported[int] = None
+    web_searches: _IfReported[int] = None
+    file_searches: _IfReported[int] = None
+    code_executions: _IfReported[int] = None
+    service_tier: _IfReported[str] = None
+    speed: _IfReported[str] = None
+    region: _IfReported[str] = None
+    host: _IfReported[str] = None
 
     @property
     def total_input_tokens(self) -> int:
@@ -126,12 +149,23 @@ class Usage(Record):
         return Usage(
             input_tokens=self.total_input_tokens + other.total_input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
-            cache_read_tokens=add_reported(self.cache_read_tokens, other.cache_read_tokens),
-            cache_write_tokens=add_reported(self.cache_write_tokens, other.cache_write_tokens),
-            reasoning_tokens=add_reported(self.reasoning_tokens, other.reasoning_tokens),
-            cost_usd=add_reported(self.cost_usd, other.cost_usd),
             input_includes_cached=True,
+            **{name: add_reported(getattr(self, name), getattr(other, name)) for name in _AMOUNTS},
         )
+
+
+_AMOUNTS = (
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "cache_write_1h_tokens",
+    "reasoning_tokens",
+    "input_audio_tokens",
+    "output_audio_tokens",
+    "web_searches",
+    "file_searches",
+    "code_executions",
+    "cost_usd",
+)
 
 
 class AttemptRecord(Record):

@@ -71,6 +71,11 @@ def test_a_models_schema_is_closed_and_still_takes_its_values():
         holding({"type": "array", "items": [TEXT]}),
         holding({"type": "string", "minLength": 1}),
         holding({"oneOf": [{"type": "integer"}, {"type": "number"}]}),
+        holding({"type": "string", "anyOf": [{"const": "a"}, {"const": "b"}]}),
+        holding({"enum": ["a", [1, 2]]}),
+        holding({"enum": ['say "a"', "two\nlines"]}),
+        holding({"enum": [f"{n:070}" for n in range(251)]}),
+        holding({"const": "a" * 120_001}),
         holding({"$ref": "https://example.com/schema"}),
         holding({"$ref": "#/$defs/Missing"}),
         {"type": "object", "properties": {}, "required": ["x"]},
@@ -104,3 +109,8 @@ def test_notes_go_but_properties_with_their_names_stay():
 def test_a_tool_without_parameters_is_strict():
     strict = strict_schema({"type": "object", "properties": {}}, PLAIN)
     assert (strict["required"], strict["additionalProperties"]) == ([], False)
+
+
+@pytest.mark.parametrize("pattern", ["^(?!x)", "(?<=a)b", r"(a)\1", r"\bword", "(?i)a", r"\p{L}"])
+def test_a_pattern_that_no_grammar_can_hold_is_not_strict(pattern):
+    assert strict_schema(holding({**TEXT, "pattern": pattern}), StrictRules({"pattern"})) is None

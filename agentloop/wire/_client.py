@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,12 +17,16 @@ from agentloop.waiting import Overdue
 from agentloop.wire._codec import Codec
 from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._history import BodyEncoder, listed
-from agentloop.wire._reply import ReplyReader, decode_reply
+from agentloop.wire._reply import Prepared, ReplyReader, decode_reply
 from agentloop.wire.http import HttpRequest, Transport
 from agentloop.wire.http._session import Exchange, Session, checked_headers, timed_out
+from agentloop.wire.media._lessons import Lessons, MediaChoice, Trial
+from agentloop.wire.schemas._translation import Translation
 
 MAX_MESSAGE_CHARACTERS = 1000
 MAX_LESSONS_IN_A_CALL = 8
+# Agents that share a client take turns with their own tools.
+MAX_CACHED_OFFERS = 16
 # How long the end of a stream's body may take to follow its last event, so that the connection
 # can be used again.
 DRAIN_SECONDS = 0.1
@@ -40,12 +44,13 @@ class _History:
 
     encoder: BodyEncoder | None = None
     lessons: int = 0
+    media: MediaChoice = field(default_factory=MediaChoice)
 
 
 class WireClient(Client):
     """A codec on an endpoint. It opens nothing until its first call.
 
-    It makes one attempt at each call, and another only when the codec has learned from a refusal.
+    It makes one attempt at each call, and another only when it has learned from a refusal.
 
     Args:
         codec: The API.
@@ -67,6 +72,8 @@ class WireClient(Client):
         self._settings, self._transport = settings, transport
         self._tools: tuple[object, bytes] = (None, b"")
         self._lessons = 0
+        self._media_lessons = Lessons()
+        self._translations: tuple[Translation, ...] = ()
 
     @cached_property
     def _session(self) -> Session:
@@ -75,7 +82,7 @@ class WireClient(Client):
 
     def check(self, request: ModelRequest) -> None:
         """Raise `ConfigurationError` for a tool or option that the codec would refuse."""
-        request = self.codec.adapt(request)
+        request = self._prepare(request).request
         self._encoded_tools(request)
         self.codec.encode_settings(request, stream=False)
 
@@ -86,28 +93,53 @@ class WireClient(Client):
 
     def encode(self, request: ModelRequest, *, stream: bool = False) -> HttpRequest:
         """The HTTP request for a call, without the endpoint's `credentials`. Nothing is sent."""
-        return self._encode(self.codec.adapt(request), stream, _History())[0]
+        history = _History()
+        request = self._with_fitting_media(request, history, self._media_lessons)
+        return self._encode(self._prepare(request).request, stream, history)[0]
 
     def decode(self, reply: Any, request: ModelRequest) -> ModelResponse:
         """The response that a reply's JSON stands for, however that reply was fetched."""
-        return decode_reply(self.codec, self.name, reply, self.codec.adapt(request))
+        return decode_reply(self.codec, self.endpoint, reply, self._prepare(request))
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make the call."""
-        attempt = partial(self._attempt, request, call)
+        trial = Trial(self._media_lessons)
+        attempt = partial(self._attempt, request, call, trial)
         known, retries = self._lessons, 0
 
         def after_lesson(error: ProviderError) -> Retry | None:
             nonlocal known, retries
-            if retries < MAX_LESSONS_IN_A_CALL and self.codec.learn(error, request):
+            if retries >= MAX_LESSONS_IN_A_CALL:
+                return None
+            if self.codec.learn(error, request):
                 self._lessons += 1
             # Another run may have learned the same lesson while this attempt was under way.
-            if retries >= MAX_LESSONS_IN_A_CALL or known == self._lessons:
-                return None
+            if known == self._lessons:
+                refused = call.state(self, _History).media.filter
+                if not trial.advance(error, request.messages, self.codec.media, refused):
+                    return None
             known, retries = self._lessons, retries + 1
             return Retry(attempt, 0.0)
 
         return attempts(attempt(), after_lesson, call)
+
+    def _with_fitting_media(
+        self, request: ModelRequest, history: _History, lessons: Lessons
+    ) -> ModelRequest:
+        messages = history.media.apply(request.messages, self.codec.media, lessons)
+        unchanged = messages is request.messages
+        return request if unchanged else request.model_copy(update={"messages": messages})
+
+    def _prepare(self, request: ModelRequest) -> Prepared:
+        rules = self.codec.schemas
+        if rules is None or not (request.tools or request.output_schema):
+            return Prepared(self.codec.adapt(request), None)
+        source, known = (request.tools, request.output_schema, rules), self._translations
+        translation = next((each for each in known if each.source == source), None)
+        if translation is None:
+            translation = Translation(request, rules)
+            self._translations = (translation, *known)[:MAX_CACHED_OFFERS]
+        return Prepared(self.codec.adapt(translation.apply(request)), translation)
 
     def _encoded_tools(self, request: ModelRequest) -> bytes:
         offered = request.tools, request.hosted_tools, self._lessons
@@ -131,7 +163,7 @@ class WireClient(Client):
         url = self.endpoint.url_of(target)
         return HttpRequest("POST", url, _STANDARD_HEADERS | headers, body), target.streamed
 
-    async def _attempt(self, request: ModelRequest, call: Call) -> Steps:
+    async def _attempt(self, request: ModelRequest, call: Call, trial: Trial) -> Steps:
         """Wait for an exchange. No frame that an error leaves behind holds a header or a body."""
         exchange, response, answered_at = None, None, 0.0
         failure: ProviderError
@@ -142,10 +174,12 @@ class WireClient(Client):
             return call.give_up_at(exchange.heard_at)
 
         try:
-            request = self.codec.adapt(request)
-            encoded, streamed = self._encode(request, call.stream, call.state(self, _History))
+            history = call.state(self, _History)
+            sent = self._prepare(self._with_fitting_media(request, history, trial.lessons))
+            request = sent.request
+            encoded, streamed = self._encode(request, call.stream, history)
             exchange = self._session.exchange(call)
-            work = self._transfer(exchange, request, encoded, streamed, call.stream)
+            work = self._transfer(exchange, sent, encoded, streamed, call.stream)
             blocking = not exchange.transport.is_async
             async with aclosing(call.waiter.iterate(work, until, blocking=blocking)) as steps:
                 async for step in steps:
@@ -165,12 +199,14 @@ class WireClient(Client):
                 exchange.interrupt()
         if response is None:
             raise self._sanitised(failure, request, exchange.secrets() if exchange else ())
+        if trial.lessons is not trial.known:
+            self._media_lessons = trial.lessons
         yield response
 
     async def _transfer(
         self,
         exchange: Exchange,
-        request: ModelRequest,
+        sent: Prepared,
         encoded: HttpRequest,
         streamed: bool,
         deltas: bool,
@@ -178,7 +214,7 @@ class WireClient(Client):
         """Send and read, in a thread or task of its own."""
         try:
             async with aclosing(await exchange.send(encoded)) as response:
-                reader = ReplyReader(self.codec, self.endpoint, request, response)
+                reader = ReplyReader(self.codec, self.endpoint, sent, response)
                 async with aclosing(reader.steps(streamed, deltas)) as steps:
                     async for step in steps:
                         yield step

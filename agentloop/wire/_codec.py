@@ -22,6 +22,8 @@ from agentloop.transcript import Message, Origin, Part, ToolCallPart
 from agentloop.wire._failures import error_class, error_message
 from agentloop.wire._json import check_values
 from agentloop.wire._sse import EventParser
+from agentloop.wire.media import MediaRules
+from agentloop.wire.schemas import SchemaRules, strict_schema
 
 Items = Sequence[Mapping[str, Any]]
 
@@ -94,12 +96,17 @@ class Codec(ABC):
         history_field: The field of a request that holds the conversation.
         call_id: The ids that the API accepts. Others are replaced, on call and result alike.
         end_marker: An event's data that is no JSON and ends a stream. It sets `ended`.
+        media: The images and documents that the target takes. See `agentloop.wire.media`.
+        schemas: The schemas that it takes, or None to be given them as they were written. See
+            `agentloop.wire.schemas`. `learn` may replace this and `media`.
     """
 
     api: str
     history_field = "messages"
     call_id = re.compile(r"[A-Za-z0-9_-]{1,40}")
     end_marker = b"[DONE]"
+    media = MediaRules()
+    schemas: SchemaRules | None = None
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -124,6 +131,15 @@ class Codec(ABC):
     def encode_tools(self, request: ModelRequest) -> Items:
         """The `tools` field, from `request.tools` and `hosted_tools` alone. It is reused."""
 
+    def strict_form(self, schema: Json) -> Json | None:
+        """One of the request's schemas for strict mode, or None if it must go without.
+
+        Use it for the output schema, and for the tools that are `strict`. Where `schemas.strict`
+        allows no optional property, null stands for an absent one, and is dropped from the reply.
+        """
+        rules = self.schemas.strict if self.schemas else None
+        return strict_schema(schema, rules, optional_as_null=True) if rules else None
+
     def encode_preamble(self, request: ModelRequest) -> Items:
         """History items that stand before the conversation, such as a system message."""
         return ()
@@ -133,7 +149,7 @@ class Codec(ABC):
         """The history items for a message, from its parts.
 
         The kit has repaired it: it holds no thinking, hosted-tool or blank text parts, and its
-        ids and tool names are legal.
+        ids and tool names are legal. A user message's media fits `media`.
         """
 
     def replay(self, origin: Origin) -> Items:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlencode
+from functools import cached_property
+from urllib.parse import urlencode, urlsplit
 
+from agentloop.provider import Usage
 from agentloop.wire._codec import Target
 from agentloop.wire.http import HttpRequest
 
@@ -21,6 +23,9 @@ class Endpoint:
         request_id_headers: Where a reply may give its id.
         credentials: Gives the headers to add to a request, each time that one is sent: a
             signature, or a token that expires. It may block. Its values are scrubbed from errors.
+        own_hosts: The vendor's own hosts, with their subdomains: `()` for a provider that has
+            none. If this is given and `url` is elsewhere, `Usage.host` says where, so that the
+            vendor's prices are not applied. This machine counts as a proxy for the vendor.
     """
 
     provider: str
@@ -32,6 +37,19 @@ class Endpoint:
     cold_start_seconds: float = 0.0
     request_id_headers: tuple[str, ...] = ("x-request-id", "request-id")
     credentials: Callable[[HttpRequest], Mapping[str, str]] | None = field(default=None, repr=False)
+    own_hosts: tuple[str, ...] | None = None
+
+    @cached_property
+    def other_host(self) -> str | None:
+        """The host of `url`, if it is known not to be the vendor's."""
+        host = urlsplit(self.url).hostname
+        if self.own_hosts is None or host in (None, "localhost", "127.0.0.1", "::1"):
+            return None
+        return None if f".{host}".endswith(tuple(f".{own}" for own in self.own_hosts)) else host
+
+    def attributed(self, usage: Usage) -> Usage:
+        """The usage, with `host` set if that is not the vendor's."""
+        return usage.model_copy(update={"host": self.other_host}) if self.other_host else usage
 
     def url_of(self, target: Target) -> str:
         """The URL with a request's own path and query."""

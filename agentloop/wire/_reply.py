@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentloop.client import deltas_of
 from agentloop.errors import AgentLoopError, ProviderError, ResponseInvalid
@@ -14,6 +14,14 @@ from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._failures import retry_after
 from agentloop.wire._json import JsonReader
 from agentloop.wire.http._response import HttpResponse
+from agentloop.wire.schemas._translation import Translation
+
+
+class Prepared(NamedTuple):
+    """A request as the codec is given it, and the way back from its schemas to the originals."""
+
+    request: ModelRequest
+    translation: Translation | None
 
 
 @contextmanager
@@ -28,25 +36,28 @@ def _blaming_the_reply() -> Iterator[None]:
         raise ResponseInvalid(message) from None
 
 
-def _reported_usage(codec: Codec, reply: Any) -> Usage | None:
+def _reported_usage(codec: Codec, endpoint: Endpoint, reply: Any) -> Usage | None:
     with suppress(Exception):  # the reply has failed already, and may have any shape
-        return codec.usage(reply)
+        if usage := codec.usage(reply):
+            return endpoint.attributed(usage)
     return None
 
 
 def decode_reply(
-    codec: Codec, provider: str, reply: Any, request: ModelRequest, request_id: str | None = None
+    codec: Codec, endpoint: Endpoint, reply: Any, sent: Prepared, request_id: str | None = None
 ) -> ModelResponse:
     """The response that a reply's JSON stands for. An error carries any usage that it reports."""
     try:
         with _blaming_the_reply():
-            decoded = codec.decode(reply, request)
+            decoded = codec.decode(reply, sent.request)
             content, origin = decoded.content, None
+            if sent.translation:
+                content = sent.translation.restore(content)
             if decoded.stop_reason in (StopReason.REFUSAL, StopReason.ERROR):
                 content = [part for part in content if part.type != "tool_call"]
             if content and len(content) == len(decoded.content):
                 origin = Origin(
-                    provider=provider,
+                    provider=endpoint.provider,
                     api=codec.api,
                     model=codec.model,
                     raw=decoded.raw,
@@ -60,23 +71,23 @@ def decode_reply(
                 origin=origin,
                 stop_reason=decoded.stop_reason,
                 raw_stop_reason=decoded.raw_stop_reason,
-                usage=decoded.usage,
+                usage=endpoint.attributed(decoded.usage),
                 model=decoded.model or codec.model,
-                provider=provider,
+                provider=endpoint.provider,
                 request_id=request_id,
             )
     except ProviderError as error:
-        error.usage = error.usage or _reported_usage(codec, reply)
+        error.usage = error.usage or _reported_usage(codec, endpoint, reply)
         raise
 
 
 class ReplyReader:
-    """Reads one response. `request` is the one that was sent, as the codec adapted it."""
+    """Reads one response."""
 
     def __init__(
-        self, codec: Codec, endpoint: Endpoint, request: ModelRequest, response: HttpResponse
+        self, codec: Codec, endpoint: Endpoint, sent: Prepared, response: HttpResponse
     ) -> None:
-        self._codec, self._endpoint, self._request = codec, endpoint, request
+        self._codec, self._endpoint, self._sent = codec, endpoint, sent
         self._response, self._json = response, JsonReader()
         ids = (response.headers.get(name) for name in endpoint.request_id_headers)
         self._request_id = next(filter(None, ids), None)
@@ -103,14 +114,13 @@ class ReplyReader:
             else:
                 with _blaming_the_reply():
                     self._whole = self._json.parse(await response.read_all())
-            provider = self._endpoint.provider
-            answer = decode_reply(codec, provider, self._whole, self._request, self._request_id)
+            answer = decode_reply(codec, self._endpoint, self._whole, self._sent, self._request_id)
         except ProviderError as error:
             error.request_sent = True
             error.phase = error.phase or "body"
             error.status_code = error.status_code or response.status
             error.request_id = error.request_id or self._request_id
-            error.usage = error.usage or self._usage
+            error.usage = error.usage or (self._usage and self._endpoint.attributed(self._usage))
             raise
         for delta in deltas_of(answer) if deltas and not framing else ():
             yield delta
@@ -146,7 +156,8 @@ class ReplyReader:
         if usage is None or usage is self._usage:
             return []
         self._usage = usage
-        return [UsageReported(self._endpoint.provider, self._codec.model, usage)]
+        endpoint = self._endpoint
+        return [UsageReported(endpoint.provider, self._codec.model, endpoint.attributed(usage))]
 
     async def _refusal(self) -> ProviderError:
         codec, status, headers = self._codec, self._response.status, self._response.headers
@@ -159,7 +170,7 @@ class ReplyReader:
             error = codec.error(body, status)
         except Exception:
             error = Codec.error(codec, body, status)
-        error.phase, error.usage = "status", _reported_usage(codec, body)
+        error.phase, error.usage = "status", _reported_usage(codec, self._endpoint, body)
         if status == 503:
             error.patience_seconds = max(error.patience_seconds, self._endpoint.cold_start_seconds)
         if (advice := headers.get("x-should-retry")) in ("true", "false"):

@@ -1,0 +1,70 @@
+"""A target's limits on media, as data."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from agentloop.wire.media._file import MediaFile
+
+COMMON_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+PDF = ("application/pdf",)
+
+
+class MediaRules(NamedTuple):
+    """What one target takes. The defaults take everything. Bytes are counted as base64.
+
+    When a request would hold too many files or bytes, the oldest that tools gave are left out
+    until half of the limit is free. So the cached prefix changes rarely, and not with each turn.
+
+    Attributes:
+        image_types: Such as `COMMON_IMAGES`. Empty means no images, and None means any.
+        document_types: Likewise, such as `PDF`.
+        image_urls: Whether it fetches an image that is given as a URL.
+        document_urls: Likewise.
+        max_files: Images and documents together, in one request.
+        many_images: A count and a side in pixels. In a request with more files than that, no
+            image may have a longer side.
+    """
+
+    image_types: Collection[str] | None = None
+    document_types: Collection[str] | None = None
+    image_urls: bool = True
+    document_urls: bool = True
+    max_image_bytes: float = math.inf
+    max_document_bytes: float = math.inf
+    min_side_pixels: int = 0
+    max_side_pixels: float = math.inf
+    max_files: float = math.inf
+    many_images: tuple[float, float] = (math.inf, math.inf)
+    max_request_bytes: float = math.inf
+
+
+TEXT_ONLY = MediaRules(image_types=(), document_types=())
+
+
+def objection(file: MediaFile, rules: MediaRules) -> str | None:
+    """Why the target cannot take this file in any request, if it cannot."""
+    part = file.part
+    types, urls, max_bytes = (
+        (rules.image_types, rules.image_urls, rules.max_image_bytes)
+        if part.type == "image"
+        else (rules.document_types, rules.document_urls, rules.max_document_bytes)
+    )
+    if types is not None and not types:
+        return f"the model takes no {part.type}s"
+    if file.damaged:
+        return "its data is empty or not base64"
+    if part.url:
+        fetched = urls and part.url.lower().startswith(("http://", "https://"))
+        unknown_target = urls and types is None  # it may read a scheme of its own, such as gs:
+        return None if fetched or unknown_target else "the provider cannot fetch it by its URL"
+    if types is not None and part.media_type not in types:
+        return f"it is {str(part.media_type)[:80]}, and the model takes {', '.join(types)}"
+    if file.size > max_bytes:
+        return f"it has {file.size:,} bytes as base64, and the limit is {max_bytes:,.0f}"
+    shape = " by ".join(map(str, file.sides))
+    if any(side > rules.max_side_pixels for side in file.sides):
+        return f"it is {shape} pixels, and a side may have at most {rules.max_side_pixels:.0f}"
+    if any(side < rules.min_side_pixels for side in file.sides):
+        return f"it is {shape} pixels, and a side must have at least {rules.min_side_pixels}"
+    return None
