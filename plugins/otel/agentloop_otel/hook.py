@@ -95,7 +95,7 @@ class OpenTelemetry:
             operation.span.set_status(trace.StatusCode.ERROR)
         operation.set(operation.labels)
         operation.span.end()
-        self._instruments.duration.record(time.monotonic() - operation.began, operation.labels)
+        self._instruments.count_duration(time.monotonic() - operation.began, operation.labels)
 
     def _begin_tool(self, call: ToolCallPart, name: str, context: Context) -> _Operation:
         tool = self._begin("execute_tool", name, context, {"gen_ai.tool.name": name})

@@ -6,17 +6,24 @@ from agentloop.provider import Usage
 from agentloop.summary import ConversationSummary
 from agentloop_otel.attributes import Attributes, known, labels, of_failure
 
+_DURATIONS = {
+    "chat": ("gen_ai.client.operation.duration", "The duration of model calls."),
+    "invoke_agent": ("gen_ai.invoke_agent.duration", "The duration of runs."),
+    "execute_tool": ("gen_ai.execute_tool.duration", "The duration of tool calls."),
+}
+
 
 class Instruments:
     """The histograms have the buckets that the conventions advise."""
 
     def __init__(self, meter: Meter) -> None:
-        self.duration = meter.create_histogram(
-            "gen_ai.client.operation.duration",
-            "s",
-            "The duration of runs, model calls and tool calls.",
-            explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],
-        )
+        seconds = [0.01 * 2**power for power in range(14)]
+        self._durations = {
+            operation: meter.create_histogram(
+                name, "s", description, explicit_bucket_boundaries_advisory=seconds
+            )
+            for operation, (name, description) in _DURATIONS.items()
+        }
         self._tokens = meter.create_histogram(
             "gen_ai.client.token.usage",
             "{token}",
@@ -29,6 +36,10 @@ class Instruments:
         self._runs = counter("agentloop.runs", "{run}", "Runs, by how they ended.")
         self._retries = counter("agentloop.retries", "{attempt}", "Attempts after a call's first.")
         self._failures = counter("agentloop.failed_attempts", "{attempt}", "Retried or not.")
+
+    def count_duration(self, seconds: float, about: Attributes) -> None:
+        """Count a run, model call or tool call, in the histogram of its kind."""
+        self._durations[about["gen_ai.operation.name"]].record(seconds, about)
 
     def count_usage(self, usage: Usage, estimate: float | None, about: Attributes) -> None:
         """Count one reply."""

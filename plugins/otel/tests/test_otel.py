@@ -109,8 +109,12 @@ def test_metrics_count_tokens_cost_failures_stalls_and_outcomes(seen):
         ("agentloop.runs", "agentloop.status", {"provider_error": 1}),
     ]:
         assert seen.metric(name, label) == expected
-    durations = seen.metric("gen_ai.client.operation.duration", "gen_ai.operation.name")
-    assert set(durations) == {"chat", "execute_tool", "invoke_agent"}
+    for name, operation in [
+        ("gen_ai.client.operation.duration", "chat"),
+        ("gen_ai.invoke_agent.duration", "invoke_agent"),
+        ("gen_ai.execute_tool.duration", "execute_tool"),
+    ]:
+        assert set(seen.metric(name, "gen_ai.operation.name")) == {operation}
     assert seen.ended[0].events[0].attributes["http.response.status_code"] == 429
     events = [event.name for event in seen.ended[-1].events]
     assert events == ["agentloop.stall", "agentloop.budget_warning"]
