@@ -10,7 +10,9 @@ from typing import Any, TextIO
 
 import click
 
-_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+# Unicode's direction controls reorder the text around them, and its separators start a new line.
+_LAYOUT = r"\u061c\u200e\u200f\u2028-\u202e\u2066-\u206f"
+_CONTROL = re.compile(rf"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff{_LAYOUT}]")
 
 
 def _spelled(character: str) -> str:

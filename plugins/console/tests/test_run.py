@@ -45,6 +45,22 @@ def test_what_tools_and_their_children_print_goes_to_stderr(agentloop, server):
     assert {"one", "two", "three"} <= set(done.err.split())
 
 
+def test_direction_controls_reorder_nothing(agentloop, server):
+    controls = (
+        "\u061c\u200e\u200f\u2028\u2029\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+    )
+    text = f"שלום{controls}"
+    server.add(chat_reply(text, call("refund", order=text)), chat_reply(text))
+    paused = agentloop("run", "-t", "tools.py", "Go")
+    answered = agentloop("resume", "last", "Never mind")
+    shown, exact = agentloop("show", "last"), agentloop("show", "last", "--json")
+    assert 'refund(order="שלום\\u061c' in paused.err
+    assert answered.out.startswith("שלום\\u061c")
+    for done in (paused, answered, shown, exact):
+        assert set(controls).isdisjoint(done.out + done.err)
+    assert exact.json["messages"][-1]["content"][0]["text"] == text
+
+
 def test_escape_codes_stay_text_everywhere(agentloop, server):
     Path("echo.py").write_text("def echo(text: str):\n    raise ValueError(text)")
     server.add(
