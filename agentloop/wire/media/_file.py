@@ -65,8 +65,8 @@ def _unpacked(source: str, declared: str) -> tuple[str, str, bytes]:
 
 def _sniffed(content: bytes) -> tuple[str | None, tuple[int, ...]]:
     # Imported here, because most programs send no media and these take 30 ms to load.
-    import filetype  # type: ignore[import-untyped, import-not-found, unused-ignore]
-    import imagesize  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    import filetype  # type: ignore[import-untyped]
+    import imagesize  # type: ignore[import-untyped]
 
     media_type: str | None = filetype.guess_mime(content)
     if media_type and media_type.startswith("image/"):
