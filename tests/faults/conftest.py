@@ -3,13 +3,14 @@
 import asyncio
 import os
 import ssl
-import time
 from contextlib import ExitStack
 
 import httpx
+import httpx2
 import pytest
 from agentloop_anthropic.testing import messages_reply
 from agentloop_openai.testing import chat_reply, responses_reply
+from waits import wait_until
 
 from agentloop import Agent
 from agentloop.errors import ProviderError
@@ -21,6 +22,7 @@ APIS = {
     "messages": ("anthropic", messages_reply),
 }
 HTTPX = {"httpx": httpx.Client, "httpx_async": httpx.AsyncClient}
+HTTPX2 = {"httpx2": httpx2.Client, "httpx2_async": httpx2.AsyncClient}
 TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares loading the usual certificates
 
 
@@ -28,6 +30,7 @@ class Scene:
     """One API, one transport and a server."""
 
     key = KEY
+    wait_until = staticmethod(wait_until)
 
     def __init__(self, api, transport, server, opened):
         self.api, self.transport, self.server, self._opened = api, transport, server, opened
@@ -50,10 +53,12 @@ class Scene:
         if self.transport == "own":
             return None
         options = {"verify": TRUSTS_NOBODY, "trust_env": False, **options}
-        if self.transport == "httpx":
-            return self._opened.enter_context(httpx.Client(**options))
+        kind = (HTTPX | HTTPX2)[self.transport]
+        if not self.transport.endswith("async"):
+            return self._opened.enter_context(kind(**options))
         # httpx cannot close a connection whose loop has ended, so none is kept.
-        client = httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=0), **options)
+        library = httpx2 if self.transport in HTTPX2 else httpx
+        client = kind(limits=library.Limits(max_keepalive_connections=0), **options)
         self._opened.callback(lambda: asyncio.run(client.aclose()))
         return client
 
@@ -65,12 +70,6 @@ class Scene:
             mode.run(self.agent(**arguments))
         assert caught.value.summary.status == "provider_error"
         return caught.value
-
-    def wait_until(self, condition):
-        limit = time.monotonic() + 10
-        while not condition():
-            assert time.monotonic() < limit
-            time.sleep(0.002)
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +98,7 @@ def each_api(request, make_scene):
     return make_scene(request.param, "own")
 
 
-@pytest.fixture(params=["own", *HTTPX])
+@pytest.fixture(params=["own", *HTTPX, *HTTPX2])
 def each_transport(request, make_scene):
     """For what happens below any API."""
     return make_scene("chat", request.param)

@@ -9,8 +9,8 @@ from urllib.parse import quote
 import pytest
 from scenes import Summaries
 
-from agentloop import AgentLoopError, ModelOptions, ToolError, errors, hookimpl
-from agentloop.testing import Reply, altered, call
+from agentloop import Agent, AgentLoopError, ModelOptions, ToolError, errors, hookimpl
+from agentloop.testing import Recorder, Reply, altered, call
 
 CONTENT = "confidential"
 
@@ -109,3 +109,22 @@ def test_content_is_in_no_summary_and_in_no_log_line_of_ours(each_api, mode, cap
     assert CONTENT not in summary.model_dump_json()
     assert caplog.records
     assert not any(CONTENT in record.getMessage() for record in caplog.records)
+
+
+@pytest.mark.parametrize("name", ["key", "code", "sig"])
+def test_a_key_in_the_urls_query_appears_nowhere(each_transport, mode, caplog, tmp_path, name):
+    scene, key = each_transport, "sk-canary/in+query"
+    # A user's own httpx client logs each URL, which is beyond our reach.
+    caplog.set_level(logging.INFO, "httpcore")  # it logs the reply's headers, which echo the key
+    caplog.set_level(logging.DEBUG, None if scene.transport == "own" else "agentloop")
+    url = f"{scene.server.url}/v1?api-version=2026-01-01&{name}={quote(key, safe='')}"
+    client = scene.agent(url=url, env={"LLM_MAX_ATTEMPTS": "2"}).client
+    agent, events = Agent(client=Recorder(client, tmp_path / "tape.json")), []
+    for reply in [*echoes(key), lambda sent: Reply(f"Cannot POST {sent.path}", 404)]:
+        scene.server.default = reply
+        with pytest.raises(errors.ProviderError) as caught:
+            mode.run(agent, events=events)
+        assert "sk-can" not in told_in_full(caught.value) + repr((vars(caught.value), events))
+    assert f"api-version=2026-01-01&{name}=***" in str(caught.value)
+    assert "sk-can" not in caplog.text + repr([vars(each) for each in client.members()])
+    assert "sk-can" not in (tmp_path / "tape.json").read_text()

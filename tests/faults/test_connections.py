@@ -1,7 +1,6 @@
 """Connections are reused while they are sound, and closed when they are not wanted."""
 
 import asyncio
-import gc
 import socket
 import subprocess
 import sys
@@ -171,14 +170,18 @@ def test_a_cancelled_task_closes_its_connection(each_transport):
     asyncio.run(main())
 
 
-def test_a_connection_that_opens_after_the_deadline_is_closed(own, monkeypatch):
-    late, look_up = threading.Event(), socket.getaddrinfo
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *a: late.wait(10) and look_up(*a))
+@pytest.mark.parametrize("transport", ["own", "httpx", "httpx2"])
+def test_a_connection_that_opens_after_the_deadline_is_closed_unused(
+    make_scene, transport, monkeypatch
+):
+    scene, late, look_up = make_scene("chat", transport), threading.Event(), socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: late.wait(10) and look_up(*a, **k))
     with pytest.raises(errors.LoopBudgetExceeded):
-        own.agent(deadline_seconds=0.2).run("Hello")
+        scene.agent(deadline_seconds=0.2).run("Hello")
     late.set()
-    own.wait_until(lambda: own.server.connections)
-    own.wait_until(lambda: gc.collect() is None or not own.server.open_connections)
+    scene.wait_until(lambda: scene.server.connections)
+    scene.wait_until(lambda: not scene.server.open_connections)
+    assert not scene.server.requests
 
 
 def test_a_sync_run_works_inside_a_running_loop(scene):

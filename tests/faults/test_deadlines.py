@@ -13,6 +13,8 @@ import pytest
 from agentloop import errors
 from agentloop.testing import MODES, Reply, altered
 
+# For a deadline of 0.1 s, with four runs side by side on a busy machine.
+ALLOWED_SECONDS = 1.0
 SSE = {"content-type": "text/event-stream"}
 STALLS = {
     "silence": lambda: Reply(raw=True, end="hang"),
@@ -28,7 +30,7 @@ STALLS = {
 @pytest.fixture(autouse=True)
 def _sweep_up_after_httpx(request):
     """httpx leaves a connection to the garbage collector if it is cancelled while opening it."""
-    if "httpx_async" not in request.node.name:
+    if "_async" not in request.node.name:
         yield
         return
     warnings.simplefilter("ignore", ResourceWarning)  # pytest restores the filters
@@ -49,8 +51,9 @@ def ends_at_its_deadline(make_agent):
         with pytest.raises(errors.LoopBudgetExceeded) as caught:
             mode.run(agent)
         assert caught.value.summary.status == "deadline_exceeded"
-        assert time.monotonic() - began < 3
+        assert time.monotonic() - began < ALLOWED_SECONDS
 
+    gc.collect()  # a full collection of a long test session would take much of the allowance
     in_every_mode(check)
 
 
@@ -77,14 +80,14 @@ def test_a_server_that_never_reads_cannot_move_the_deadline(each_transport, sche
 
 def test_a_slow_name_lookup_cannot_move_the_deadline(own, monkeypatch):
     def never(*arguments, **options):
-        time.sleep(4)
+        time.sleep(2 * ALLOWED_SECONDS)
         raise socket.gaierror
 
     monkeypatch.setattr(socket, "getaddrinfo", never)
     began = time.monotonic()
     with pytest.raises(errors.LoopBudgetExceeded):
         own.agent(deadline_seconds=0.05).run("Hello")
-    assert time.monotonic() - began < 3
+    assert time.monotonic() - began < ALLOWED_SECONDS
 
 
 def test_silence_is_a_timeout_that_is_retried(each_transport):

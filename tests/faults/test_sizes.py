@@ -6,6 +6,8 @@ import tracemalloc
 import zlib
 from itertools import chain, repeat
 
+import pytest
+
 from agentloop import Transcript, errors
 from agentloop.testing import Mode, Reply, altered, call
 from agentloop.wire.http import _response
@@ -100,3 +102,11 @@ def test_arguments_nested_just_within_the_limit_are_run_saved_and_sent_back(each
     transcript = mode.run(each_api.agent([measure])).transcript
     assert transcript.messages[2].tool_results[0].content == "190"
     assert Transcript.model_validate_json(transcript.model_dump_json()) == transcript
+
+
+@pytest.mark.parametrize("encoding", ["gzip, gzip", "br", "zstd", "identity, gzip", "made-up"])
+def test_a_stacked_or_unknown_encoding_is_refused_unread(each_transport, mode, encoding):
+    body, headers = gzip.compress(gzip.compress(b"{}")), {"content-encoding": encoding}
+    error = each_transport.failure(mode, Reply(body, headers=headers))
+    assert (type(error), f"encoding is {encoding}" in str(error)) == (errors.ResponseInvalid, True)
+    assert type(each_transport.failure(mode, Reply(body, 401, headers))) is errors.AuthError

@@ -1,10 +1,12 @@
 """Certificates and proxies, from the usual variables or on a user's httpx client."""
 
 import base64
+import gc
 import socket
 import socketserver
 import ssl
 import threading
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ import trustme
 
 from agentloop import errors
 from agentloop.testing import ScriptedServer
+from agentloop.wire.http import _pool
 from agentloop.wire.http._network import Network, parse_url
 
 LOGIN = "ann:p%40ss-word"
@@ -212,3 +215,35 @@ def test_a_proxy_that_cannot_be_used_is_refused_without_showing_its_login(value)
     with pytest.raises(errors.ConfigurationError, match="ALL_PROXY") as caught:
         Network(parse_url("http://api.example.invalid"), {"ALL_PROXY": value})
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="this system has another name")
+@pytest.mark.parametrize("proxied", [False, True], ids=["direct", "proxied"])
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+def test_connections_send_keepalive_probes(own, mode, authority, proxy, secure, proxied):
+    def probe(request):
+        sockets = [
+            each for each in gc.get_objects() if type(each) in (socket.socket, ssl.SSLSocket)
+        ]
+        for held in sockets:
+            with suppress(OSError):  # closed, or not connected
+                if held.getpeername() == ("127.0.0.1", int(first_hop.rpartition(":")[2])):
+                    enabled = held.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+                    seen.append((enabled, held.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)))
+        return own.reply("Hi")(request)
+
+    seen, env = [], {"ALL_PROXY": f"http://{LOGIN}@{proxy.address}"} if proxied else {}
+    with authority.server(own) if secure else ScriptedServer() as server:
+        server.add(probe)
+        first_hop = proxy.address if proxied else urlsplit(server.url).netloc
+        mode.run(own.agent(url=server.url, **authority.trusted(**env)))
+    assert seen == [(1, 30)]
+
+
+def test_a_handshake_may_take_longer_than_one_address_gets(own, mode, authority, monkeypatch):
+    monkeypatch.setattr(_pool, "CONNECT_SECONDS_PER_ADDRESS", 0.1)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.ca.issue_cert("127.0.0.1").configure_cert(tls)
+    tls.sni_callback = lambda *details: time.sleep(0.25)
+    with ScriptedServer(own.reply("Hi"), tls=tls) as slow:
+        assert mode.run(own.agent(url=slow.url, **authority.trusted())).text == "Hi"

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from agentloop.waiting import Waiter
+from agentloop.waiting import BlockingWaiter, Waiter, drive
 from agentloop.wire.http._network import Network
 from agentloop.wire.http._transport import HttpxTransport, Timeouts
 
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 IDLE_SECONDS = 30.0
+# Async code tries a name's addresses side by side, but blocking code tries them in turn. This is
+# long enough for TCP to send its opening three times.
+CONNECT_SECONDS_PER_ADDRESS = 3.5
 # Probes keep a gateway from dropping the connection while a model writes, and find a dead peer.
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
@@ -48,7 +51,7 @@ class Connection:
         extensions = {"timeout": timeout._asdict(), "trace": self.trace}
         return httpx.Request(method, self._url[1], extensions=extensions, **rest)
 
-    def trace(self, event: str, facts: Mapping[str, Any]) -> Any:
+    def trace(self, event: str, facts: dict[str, Any]) -> Any:
         """Take hold of each new socket. `socket_options` would miss those that go to a proxy."""
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
             self.stream = facts["return_value"]
@@ -73,6 +76,12 @@ class _BlockingConnection(Connection):
         response.request = request
         return response
 
+    def trace(self, event: str, facts: dict[str, Any]) -> None:
+        # Set here, because httpx's `connect` timeout would shorten the TLS handshake too.
+        if event == "connection.connect_tcp.started":
+            facts["timeout"] = min(facts["timeout"], CONNECT_SECONDS_PER_ADDRESS)
+        super().trace(event, facts)
+
 
 class _AsyncConnection(Connection):
     async def send(self, request: httpx.Request, **options: bool) -> httpx.Response:
@@ -85,7 +94,7 @@ class _AsyncConnection(Connection):
         response.request = request
         return response
 
-    async def trace(self, event: str, facts: Mapping[str, Any]) -> None:
+    async def trace(self, event: str, facts: dict[str, Any]) -> None:
         super().trace(event, facts)
 
 
@@ -192,7 +201,11 @@ class Pools:
             pool = self._pools.setdefault(key, Pool(self._network, key[1]))
         return PooledTransport(pool)
 
-    def take_all(self) -> list[Pool]:
-        """Give up this process's pools, for the caller to close. Later attempts get new ones."""
-        own = [key for key in list(self._pools) if key[0] == os.getpid()]
-        return [pool for key in own if (pool := self._pools.pop(key, None))]
+    def close(self) -> None:
+        """Close this process's pools, each on its own event loop. Later attempts get new ones."""
+        for key in list(self._pools):
+            if key[0] == os.getpid() and (pool := self._pools.pop(key, None)):
+                if pool.loop is None:
+                    drive(pool.close())
+                elif not pool.loop.is_closed():
+                    BlockingWaiter(pool.loop).start_task(pool.close)

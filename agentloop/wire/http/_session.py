@@ -6,6 +6,7 @@ An `Exchange` therefore runs in a thread or task of its own, which the run can s
 
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ from agentloop.errors import (
     ProviderTimeout,
 )
 from agentloop.secret import chain_of, credentials_in
-from agentloop.waiting import AsyncioWaiter, BlockingWaiter, drive
+from agentloop.waiting import AsyncioWaiter
 from agentloop.wire.http._failures import network_error
 from agentloop.wire.http._network import Network, parse_url, port_of
 from agentloop.wire.http._pool import Pools
@@ -33,10 +34,7 @@ from agentloop.wire.http._transport import HttpRequest, HttpxTransport, Timeouts
 
 MAX_REDIRECTS = 200
 MAX_POSTS = 10
-# Async code tries a name's addresses side by side, and has this long for them all.
-CONNECT_SECONDS = 10.0
-# Blocking code tries them in turn. This is long enough for TCP to send its opening three times.
-CONNECT_SECONDS_PER_ADDRESS = 3.5
+CONNECT_SECONDS = 10.0  # to connect, and as long again for the TLS handshake
 
 Credentials = Callable[[HttpRequest], Mapping[str, str]]
 
@@ -72,6 +70,8 @@ class Session:
         if transport is None and settings.http_client is not None:
             transport = HttpxTransport(settings.http_client)
         self._source = transport or Pools(Network(self.url, settings.env))
+        if isinstance(self._source, Pools):  # for an agent that is dropped without being closed
+            weakref.finalize(self, self._source.close)
 
     def exchange(self, call: Call) -> "Exchange":
         """Get ready for one attempt."""
@@ -80,12 +80,9 @@ class Session:
         return Exchange(self, transport, call)
 
     def close(self) -> None:
-        """Close our own connections, each on its own event loop, and never a user's client."""
-        for pool in self._source.take_all() if isinstance(self._source, Pools) else ():
-            if pool.loop is None:
-                drive(pool.close())
-            elif not pool.loop.is_closed():
-                BlockingWaiter(pool.loop).start_task(pool.close)
+        """Close our own connections, and never a user's client."""
+        if isinstance(self._source, Pools):
+            self._source.close()
 
 
 @dataclass
@@ -163,7 +160,7 @@ class Exchange:
             request = replace(request, headers={**request.headers, **added})
         self._stop_if_interrupted()
         try:
-            response = await self.transport.send(request, self._timeouts())
+            response = await self.transport.send(request, self._timeouts(), self._on_bytes)
         except AgentLoopError:
             raise
         except Exception as error:
@@ -188,8 +185,8 @@ class Exchange:
         # A little past the deadline, so that the run reports a deadline as one.
         seconds_left = max(self._deadline - time.monotonic(), 0) + 0.05
         silence = min(self._session.silence_seconds, seconds_left)
-        connect = CONNECT_SECONDS if self.transport.is_async else CONNECT_SECONDS_PER_ADDRESS
-        return Timeouts(connect=min(connect, silence), read=silence, write=silence, pool=silence)
+        connect = min(CONNECT_SECONDS, silence)
+        return Timeouts(connect=connect, read=silence, write=silence, pool=silence)
 
     def _on_bytes(self) -> None:
         self.heard_at = time.monotonic()

@@ -5,8 +5,9 @@ Each gives an httpx response, so all that follows the sending is the same for th
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import httpx
@@ -50,8 +51,17 @@ class Transport(ABC):
     proxy: str | None = None
 
     @abstractmethod
-    async def send(self, request: HttpRequest, timeouts: Timeouts) -> httpx.Response:
-        """Return a response of httpx or httpx2 once its headers are in."""
+    async def send(
+        self, request: HttpRequest, timeouts: Timeouts, on_progress: Callable[[], None]
+    ) -> httpx.Response:
+        """Return a response of httpx or httpx2 once its headers are in.
+
+        Args:
+            request: What to send.
+            timeouts: The limit on each wait.
+            on_progress: To call, where that is possible, before each piece of the body is sent.
+                It raises if nobody waits for the response any longer.
+        """
 
     async def release(self) -> None:  # noqa: B027
         """An attempt has finished with this transport."""
@@ -73,14 +83,15 @@ class HttpxTransport(Transport):
         self.is_async = inspect.iscoroutinefunction(client.send)
         self.secrets = tuple(credentials_in(client.headers))
 
-    async def send(self, request: HttpRequest, timeouts: Timeouts) -> httpx.Response:
-        """Send a request. A large body goes in slices, because httpx times each write whole."""
-        client, method, url = self._client, request.method, request.url
+    async def send(
+        self, request: HttpRequest, timeouts: Timeouts, on_progress: Callable[[], None]
+    ) -> httpx.Response:
+        """Send a request, with its body in slices."""
+        client, body = self._client, request.body
         built = client.build_request(
-            method, url, headers=request.headers, content=request.body, timeout=timeouts
+            request.method, request.url, headers=request.headers, content=body, timeout=timeouts
         )
-        if self.is_async and len(request.body) > UPLOAD_SLICE_BYTES:
-            built.stream = type(built)(method, url, content=_Slices(request.body)).stream
+        built.stream = _upload_class(built.stream.__class__)(body, on_progress)
         sending = client.send(built, stream=True, follow_redirects=False)
         response: httpx.Response = await sending if self.is_async else sending
         return response
@@ -91,12 +102,27 @@ def slices(content: bytes, size: int) -> Iterator[bytes]:
     return (content[start : start + size] for start in range(0, len(content), size))
 
 
-class _Slices:
-    """A body that can be read again, as an authentication flow may need."""
+class _Upload:
+    """A body in slices. It can be read again, as an authentication flow may need.
 
-    def __init__(self, body: bytes) -> None:
-        self._body = body
+    Given a whole body, async httpx allows one timeout for all of it, and sync httpx copies what is
+    left after each partial write, which over TLS takes quadratic time.
+    """
+
+    def __init__(self, body: bytes, on_progress: Callable[[], None]) -> None:
+        self._body, self._on_progress = body, on_progress
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in slices(self._body, UPLOAD_SLICE_BYTES):
+            self._on_progress()
+            yield piece
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for piece in slices(self._body, UPLOAD_SLICE_BYTES):
+        for piece in self:
             yield piece
+
+
+@cache
+def _upload_class(byte_stream: type) -> type[_Upload]:
+    """httpx and httpx2 each accept only a stream of their own class."""
+    return type("Upload", (_Upload, byte_stream), {})

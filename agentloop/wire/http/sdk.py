@@ -5,6 +5,7 @@ the reply, so the codec, the error classes and the attempt log are the same as w
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -36,7 +37,9 @@ class SdkTransport(Transport):
         self.is_async = inspect.iscoroutinefunction(client.post)
         self.url = f"{str(client.base_url).rstrip('/')}{path}"
 
-    async def send(self, request: HttpRequest, timeouts: Timeouts) -> httpx.Response:
+    async def send(
+        self, request: HttpRequest, timeouts: Timeouts, on_progress: Callable[[], None]
+    ) -> httpx.Response:
         """Post through the SDK, and return the response behind its result or its error."""
         self.secrets = tuple(credentials_in(vars(self._client)))
         # Decoded, because the client of a cloud moves some of them into the URL.

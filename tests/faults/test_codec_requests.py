@@ -1,0 +1,127 @@
+"""A codec gives the whole request and the stream's framing. Credentials are added to each send."""
+
+import json
+from hashlib import sha256
+from itertools import count
+
+import pytest
+from agentloop_openai import ChatCodec, Quirks
+from agentloop_openai.testing import chat_reply
+
+from agentloop import Settings, errors
+from agentloop.events import TextDelta
+from agentloop.provider import ModelRequest
+from agentloop.retry import Retrying
+from agentloop.testing import Reply, ScriptedServer, altered
+from agentloop.transcript import Message, TextPart
+from agentloop.wire import Endpoint, Target, WireClient
+
+ASK = ModelRequest(messages=(Message(role="user", content=(TextPart(text="Hello"),)),))
+
+
+class Lines:
+    def __init__(self):
+        self.rest = b""
+
+    def feed(self, chunk):
+        *lines, self.rest = (self.rest + chunk).split(b"\n")
+        return lines
+
+    def finish(self):
+        return [self.rest] if self.rest else []
+
+
+class RoutedCodec(ChatCodec):
+    """An API that has the model and the kind of call in its URL, and streams JSON Lines."""
+
+    def target(self, request, settings, stream):
+        return Target(f"/{self.model}:{'stream' if stream else 'ask'}", {"alt": "a b"}, stream)
+
+    def framing(self, content_type, streamed):
+        return Lines() if content_type == "application/jsonl" else None
+
+
+def as_lines(reply):
+    if reply.chunks is None:
+        return reply
+    body = b"\n".join(piece.removeprefix(b"data:").strip() for piece in reply.pieces())
+    pieces = [body[start : start + 7] for start in range(0, len(body), 7)]
+    return Reply(chunks=pieces, headers={"content-type": "application/jsonl"})
+
+
+def client_of(server, credentials=None):
+    endpoint = Endpoint("acme", f"{server.url}/v1?region=eu", credentials=credentials)
+    return WireClient(RoutedCodec("small", Quirks()), endpoint, Settings())
+
+
+def signer():
+    def sign(request):
+        what = signature(request.method, "/" + request.url.split("/", 3)[3], request.body)
+        return {"X-Signature": what, "X-Ticket": f"Ticket sk-canary-{next(numbers)}"}
+
+    numbers = count()
+    return sign
+
+
+def signature(method, path, body):
+    return sha256(f"{method} {path}".encode() + body).hexdigest()
+
+
+def test_the_codec_chooses_the_path_the_query_and_the_framing(server, mode):
+    server.add(altered(chat_reply("Go", "od."), as_lines))
+    with client_of(server) as client:
+        assert mode.complete(client, ASK, events=(events := [])).text == "Good."
+    kind = "stream" if mode.streamed else "ask"
+    assert server.requests[0].path == f"/v1/small:{kind}?region=eu&alt=a+b"
+    assert [e.text for e in events if isinstance(e, TextDelta)] == ["Go", "od."] * mode.streamed
+
+
+def test_each_attempt_and_redirect_gets_credentials_of_its_own(server, mode):
+    moved = [Reply("", status, {"location": f"/{status}"}) for status in (307, 303)]
+    server.add(Reply("", 500), *moved, altered(chat_reply("Hi"), as_lines))
+    with Retrying(client_of(server, signer()), first_wait_seconds=0.001) as client:
+        assert mode.complete(client, ASK).text == "Hi"
+    assert [sent.headers["x-ticket"][-1] for sent in server.requests] == list("0123")
+    for sent in server.requests:
+        assert sent.headers["x-signature"] == signature(sent.method, sent.path, sent.body)
+
+
+def test_credentials_are_scrubbed_and_never_reach_another_origin(server, mode):
+    def echo(sent):
+        return Reply(f"You sent {[each.headers['x-ticket'] for each in server.requests]}", 403)
+
+    with ScriptedServer() as other, client_of(server, signer()) as client:
+        server.add(Reply("", 307, {"location": "/on"}), echo)
+        with pytest.raises(errors.ProviderError, match=r"sent \['Ticket \*\*\*', 'Ticket \*\*\*'"):
+            mode.complete(client, ASK)
+        server.add(Reply("", 307, {"location": other.url}))
+        with pytest.raises(errors.ProviderError, match="another origin"):
+            mode.complete(client, ASK)
+    assert not other.connections
+
+
+@pytest.mark.parametrize(
+    ("credentials", "kind"),
+    [
+        (lambda request: int("sk-canary"), errors.AuthError),
+        (lambda request: {"x-ticket": "sk-canary\r\nx-more: 1"}, errors.ConfigurationError),
+    ],
+)
+def test_credentials_that_fail_send_and_show_nothing(server, mode, credentials, kind):
+    with client_of(server, credentials) as client, pytest.raises(kind) as caught:
+        mode.complete(client, ASK)
+    assert ("sk-canary" in str(caught.value), server.connections) == (False, 0)
+
+
+def test_encode_and_decode_match_a_real_call_and_send_nothing(server):
+    with client_of(server, signer()) as client:
+        encoded = client.encode(ASK)
+        assert not server.connections
+        server.add(chat_reply("Hi"))
+        answer, (sent,) = client.complete(ASK), server.requests
+        assert (encoded.url, encoded.body) == (server.url + sent.path, sent.body)
+        assert "x-ticket" not in encoded.headers
+        assert json.loads(client.encode(ASK, stream=True).body)["stream"]
+        assert client.decode(chat_reply("Hi")(sent).body, ASK) == answer
+        with pytest.raises(errors.ResponseInvalid):
+            client.decode({"choices": 7}, ASK)
