@@ -24,11 +24,11 @@ EXAMPLES = Path(__file__).parents[1] / "docs/examples"
 
 
 @contextmanager
-def support_service(env):
+def support_service(env, loop):
     """The example under uvicorn, ended by kill -9."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", "uvicorn", "--factory", "support_api:create_app"]
-        command += ["--app-dir", EXAMPLES, "--fd", str(listener.fileno())]
+        command += ["--loop", loop, "--app-dir", EXAMPLES, "--fd", str(listener.fileno())]
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with (
             subprocess.Popen(command, env=env, pass_fds=[listener.fileno()]) as process,
@@ -40,18 +40,19 @@ def support_service(env):
                 process.kill()
 
 
-def test_the_support_agent_refunds_once_after_a_restart(server, tmp_path):
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_the_support_agent_refunds_once_after_a_restart(server, tmp_path, loop):
     def lines(response):
         return [json.loads(line) for line in response.text.splitlines()]
 
     env = chat_env(server, STAFF_TOKEN="staff", SUPPORT_DATABASE=str(tmp_path / "support.db"))
     wanted = call("refund", order_id="7", cents=500)
     server.add(chat_reply("One ", "moment.", wanted), chat_reply("Hi."), chat_reply("Refunded."))
-    with support_service(env) as client:
+    with support_service(env, loop) as client:
         asked = client.post("/messages", json={"text": "Refund 7"}, headers={"x-customer": "ada"})
         waiting = {"waiting": {wanted.id: wanted.arguments}}
         assert lines(asked) == [{"text": "One "}, {"text": "moment."}, waiting]
-    with support_service(env) as client:
+    with support_service(env, loop) as client:
         client.post("/messages", json={"text": "Hello"}, headers={"x-customer": "bob"})
         forged, first, second = (
             client.post("/customers/ada/decisions", json={wanted.id: True}, headers=headers)

@@ -36,9 +36,13 @@ def server():
 @pytest.fixture
 def recordings():
     """The folder of third-party provider traffic, which is not part of this project."""
-    if "AGENTLOOP_RECORDINGS" not in os.environ:
-        pytest.skip("AGENTLOOP_RECORDINGS does not name a folder of recorded provider traffic")
-    return Path(os.environ["AGENTLOOP_RECORDINGS"])
+    folder = os.environ.get("AGENTLOOP_RECORDINGS")
+    if folder and any(Path(folder).glob("*/*.json")):
+        return Path(folder)
+    reason = "AGENTLOOP_RECORDINGS does not name a folder of recorded provider traffic"
+    if folder or os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
 
 
 @pytest.fixture
