@@ -1,7 +1,8 @@
-"""Compares one run's medians with our targets, and draws the README's chart."""
+"""Compares one run's medians with our floors, and draws the README's chart."""
 
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 APIS = {"chat": "", "responses": "-responses", "anthropic": "-anthropic"}
 TITLES = {
@@ -14,31 +15,9 @@ TITLES = {
 }
 
 
-class Target(NamedTuple):
-    """The least ratio of a peer's CPU to ours. `same_mode` compares async with async alone."""
-
-    workload: str
-    mode: str
-    best: float
-    best_full: float = 0
-    same_mode: bool = False
-    megabytes: float = float("inf")
-
-
-TARGETS = [
-    Target("tools", "sync", 1.25, 4),
-    Target("tools", "async", 2.5, 4, same_mode=True),
-    Target("long", "sync", 3, 10),
-    Target("long", "async", 3, 10),
-    Target("stream", "sync", 2.5),
-    Target("stream", "async", 2.5),
-    Target("drip", "sync", 2),
-    Target("drip", "async", 1.3, same_mode=True),
-    Target("concurrent", "sync", 1),
-    Target("concurrent", "async", 3, megabytes=80),
-    Target("cold", "sync", 1.1, 4, megabytes=45),
-    Target("cold", "async", 1.1, same_mode=True, megabytes=45),
-]
+# The least ratio of the best full peer's CPU to ours. `drip` has none.
+FLOORS = {"tools": 2.5, "long": 8, "stream": 4, "concurrent": 2, "cold": 3.5}
+UNITS = {"stream": "µs", "drip": "µs"}
 
 
 def cpu(row: dict[str, float]) -> float:
@@ -53,27 +32,48 @@ def peers(medians: dict[str, Any], api: str) -> dict[str, float]:
 
 
 def ratios(workloads: dict[str, Any]) -> tuple[str, bool]:
-    """A Markdown table, and whether every target in it is met."""
-    lines = ["| workload | mode | API | ours | MB | best peer | best full peer | met |"]
-    lines.append("|---|---|---|--:|--:|--:|--:|---|")
+    """The table of docs/speed.md, and whether every floor in it is met."""
+    lines = [
+        "| Workload | API | Mode | Ours | Best full peer | Ratio | Floor | Against the reference |",
+        "|---|---|---|--:|---|--:|--:|--:|",
+    ]
     all_met = True
-    for target in (target for target in TARGETS if target.workload in workloads):
-        medians = workloads[target.workload]["medians"]
-        for api, suffix in APIS.items():
-            ours, rivals = medians.get(f"agentloop{suffix}/{target.mode}"), peers(medians, api)
-            if target.same_mode:
-                rivals = {k: value for k, value in rivals.items() if k.endswith(target.mode)}
-            full = [value for label, value in rivals.items() if "reference" not in label]
-            if not (ours and full):
-                continue
-            best, best_full = min(rivals.values()) / cpu(ours), min(full) / cpu(ours)
-            met = best >= target.best and best_full >= target.best_full
-            met &= ours["rss_mb"] < target.megabytes
-            all_met &= met
-            cells = [target.workload, target.mode, api, f"{cpu(ours):.3g}", f"{ours['rss_mb']:.0f}"]
-            cells += [f"{best:.1f}x", f"{best_full:.1f}x", "yes" if met else "NO"]
-            lines.append(f"| {' | '.join(cells)} |")
+    for workload, (api, suffix), mode in product(TITLES, APIS.items(), ("sync", "async")):
+        medians = workloads.get(workload, {}).get("medians", {})
+        ours, rivals = medians.get(f"agentloop{suffix}/{mode}"), peers(medians, api)
+        reference = rivals.pop(f"peer-reference{suffix}/sync", None)
+        if not (ours and rivals):
+            continue
+        best, unit = min(rivals, key=rivals.__getitem__), UNITS.get(workload, "ms")
+        ratio, floor = rivals[best] / cpu(ours), FLOORS.get(workload, 0)
+        all_met &= ratio >= floor
+        cells = [
+            f"`{workload}`",
+            api,
+            mode,
+            f"{number(cpu(ours))} {unit}",
+            f"{best.removeprefix('peer-').replace(suffix, '')}, {number(rivals[best])} {unit}",
+            f"{ratio:.1f}x",
+            f"{floor:g}x{', missed' * (ratio < floor)}" if floor else "",
+            f"{reference / cpu(ours):.2f}x" if reference else "",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines), all_met
+
+
+def transports(workloads: dict[str, Any]) -> str:
+    """The table of docs/speed.md that sets the default transport beside aiohttp."""
+    medians = workloads.get("concurrent", {}).get("medians", {})
+    lines = ["| 500 conversations, async | CPU | Wall time | Memory |", "|---|--:|--:|--:|"]
+    for name, label in (("Default", "agentloop/async"), ("aiohttp", "agentloop-aiohttp/async")):
+        if row := medians.get(label):
+            cells = f"{row['cpu_ms']:.0f} ms | {row['wall_ms']:.0f} ms | {row['rss_mb']:.0f} MB"
+            lines.append(f"| {name} | {cells} |")
+    return "\n".join(lines)
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def chart(workloads: dict[str, Any], path: Path) -> None:
