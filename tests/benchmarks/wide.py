@@ -1,6 +1,6 @@
 """Times agentloop alone on awkward jobs, at a usual size and at ten times that size.
 
-    python wide.py [JOB ...]
+    python wide.py [JOB ... | --publish]
 
 Each figure is the client's CPU in ms, the least of up to five runs. The model is a script in
 another process. Growth is the larger figure over the smaller, for the mode that grows most.
@@ -22,6 +22,7 @@ from pathlib import Path
 import task
 import trustme
 from agentloop_openai.testing import chat_reply
+from publish import SPEED_PAGE, replace_figures
 from pydantic import BaseModel
 from run import mock_server
 
@@ -222,26 +223,33 @@ def help_command():
     bare, click = (least_ms(sys.executable, "-c", code) for code in ("pass", "import click"))
     ours = least_ms(Path(sys.executable).with_name("agentloop"), "--help")
     return (
-        f"`agentloop --help`: {ours:.0f} ms; a bare interpreter {bare:.0f}; with click {click:.0f}"
+        f"`agentloop --help` takes {ours:.0f} ms. A bare interpreter takes {bare:.0f} ms, "
+        f"and one that imports click {click:.0f} ms."
     )
 
 
-def main():
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    print(f"| job | size | {' | '.join(map(str, MODES))} | growth |\n|---{'|--:' * 6}|")
-    for name in sys.argv[1:] or JOBS:
+def report_lines(names):
+    yield f"| job | size | {' | '.join(map(str, MODES))} | growth |\n|---{'|--:' * 6}|"
+    for name in names:
         usual, prepare = JOBS[name]
         with prepare(usual) as small_job, prepare(10 * usual) as large_job:
             pairs = [cpu_ms([small_job, large_job], mode) for mode in MODES]
         cells = [f"{small:,.1f} / {large:,.1f}" for small, large in pairs]
         growth = max(large / small for small, large in pairs)
         label = name.replace("_", " ")
-        print(
-            f"| {label} | {usual:,} / {10 * usual:,} | {' | '.join(cells)} | {growth:.1f}x |",
-            flush=True,
-        )
-    print(f"\n{help_command()}")
+        yield f"| {label} | {usual:,} / {10 * usual:,} | {' | '.join(cells)} | {growth:.1f}x |"
+    yield f"\n{help_command()}"
+
+
+def main():
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    publishing, lines = sys.argv[1:] == ["--publish"], []
+    for line in report_lines(JOBS if publishing else sys.argv[1:] or JOBS):
+        print(line, flush=True)
+        lines.append(line)
+    if publishing:
+        replace_figures(SPEED_PAGE, "large jobs", "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ REMOVED = {
     "agentloop.wire.truncation.SMALLEST_USUAL_WINDOW",
     "agentloop.wire.truncation.SMALLEST_WINDOW",
 }
+# These look like our import paths: a metric's attribute, and a class of another library.
+NOT_OURS = {"agentloop.cost.source", "agentloop.retry.RetryingClient"}
 
 # Run on the released source: the names that its API reference showed beneath each path.
 LIST_MEMBERS = """
@@ -108,7 +110,7 @@ def test_every_import_and_dotted_name_in_the_text_is_still_there():
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("agentloop"):
                     names.update(f"{node.module}.{alias.name}" for alias in node.names)
     assert "agentloop.Agent" in names
-    ours = {name for name in names if not name.startswith("agentloop_acme")}  # the tutorial's own
+    ours = {name for name in names - NOT_OURS if "_acme" not in name}  # the tutorial's own
     assert {name for name in ours if not exists(name)} <= REMOVED
 
 
