@@ -7,32 +7,35 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, create_model
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from agentloop.errors import ConfigurationError, OutputInvalid, describe
 from agentloop.provider import ModelRequest, OutputSchema
 from agentloop.record import Json
-from agentloop.tools._signatures import Untitled, schema_checker
+from agentloop.tools._answers import find_answer
+from agentloop.tools._conversion import converted
+from agentloop.tools._descriptions import SchemaWriter
+from agentloop.tools._signatures import decoded
 from agentloop.transcript import Message
 
 CORRECTION = "That answer does not fit the schema:"
 """How the message begins that sends a wrong answer back."""
 
+_VALUE = "#/properties/value"
+
 
 class OutputSpec(NamedTuple):
-    """What a run's answer must be. `check` takes JSON text, and may raise `OutputInvalid`."""
+    """What a run's answer must be. `check` takes a reply's text, and may raise `OutputInvalid`."""
 
     schema: OutputSchema
     check: Callable[[str], Any]
 
     def parse(self, answer: Message) -> Any:
-        """Read an answer. A model may speak before it searches, and put JSON in a code fence."""
+        """Read an answer. What a model says before it searches is no part of it."""
         hosted = [place for place, part in enumerate(answer.content) if part.type == "hosted_tool"]
         closing = answer.content[max(hosted, default=0) :]
-        text = "".join(part.text for part in closing if part.type == "text") or answer.text
-        start, end = text.find("{"), text.rfind("}")
-        in_list = text[:start].rstrip().endswith("[")
-        return self.check(text[start : end + 1] if 0 <= start < end and not in_list else text)
+        text = "".join(part.text for part in closing if part.type == "text")
+        return self.check(text if text.strip() else answer.text)
 
 
 def output_spec(output_type: Any) -> OutputSpec:
@@ -50,41 +53,87 @@ def output_spec(output_type: Any) -> OutputSpec:
 @lru_cache(maxsize=64)
 def _from_type(output_type: Any) -> OutputSpec:
     adapter = TypeAdapter(output_type)
-    schema = adapter.json_schema(schema_generator=Untitled)
+    schema = adapter.json_schema(schema_generator=SchemaWriter)
     if wrapped := schema.get("type") != "object":  # the APIs want an object at the root
         adapter = TypeAdapter(create_model("Answer", value=(output_type, ...)))
-        schema = adapter.json_schema(schema_generator=Untitled)
+        schema = adapter.json_schema(schema_generator=SchemaWriter)
 
-    def check(text: str) -> Any:
+    def validate(text: str) -> Any:
         try:
             answer = adapter.validate_json(text)
-        except ValidationError as error:
-            raise OutputInvalid(describe(error)) from None
+        except ValidationError:
+            try:
+                answer = adapter.validate_json(to_json(decoded(schema, _loaded(text))))
+            except ValidationError as error:
+                raise OutputInvalid(describe(error)) from None
         return answer.value if wrapped else answer
 
-    return OutputSpec(_named(schema), check)
+    return _spec(schema, validate, wrapped)
 
 
 def _from_schema(schema: Json) -> OutputSpec:
-    validate = schema_checker(schema, "The output schema")
-    if schema.get("type") != "object":
-        raise ConfigurationError('The output schema needs "type": "object" at its root.')
+    from agentloop.tools._schemas import checked_validator, problems_of  # slow to import
 
-    def check(text: str) -> Any:
-        try:
-            answer = from_json(text, allow_inf_nan=False)
-        except ValueError as error:
-            raise OutputInvalid(f"Invalid JSON: {error}") from None
-        if problems := validate(answer):
+    if "properties" in schema and "type" not in schema:
+        schema = {"type": "object", **schema}
+    validator = checked_validator(schema, "The output schema")
+    wrapped = schema.get("type") != "object"
+
+    def validate(text: str) -> Any:
+        answer = _loaded(text)
+        if wrapped and not (isinstance(answer, dict) and answer.keys() == {"value"}):
+            raise OutputInvalid('It must be an object whose only property is "value".')
+        answer = converted(validator, answer["value"] if wrapped else answer)
+        if problems := problems_of(validator, answer):
             raise OutputInvalid(problems)
         return answer
 
-    return OutputSpec(_named(schema), check)
+    return _spec(_in_object(schema) if wrapped else schema, validate, wrapped)
 
 
-def _named(schema: Json) -> OutputSchema:
+def _loaded(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise OutputInvalid(f"Invalid JSON: {error}") from None
+
+
+def _in_object(schema: Json) -> Json:
+    """A schema for an object whose one property, "value", fits `schema`."""
+    at_root = ("$schema", "$id", "$defs", "definitions", "title")
+
+    def moved(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(moved, node))
+        if not isinstance(node, dict):
+            return node
+        copy = {name: moved(value) for name, value in node.items()}
+        if isinstance(reference := node.get("$ref"), str):
+            copy["$ref"] = re.sub(r"^#(?=$|/(?!\$defs/|definitions/))", _VALUE, reference)
+        return copy
+
+    inner = moved(schema)
+    outer = {name: inner.pop(name) for name in at_root if name in inner}
+    shape = {"properties": {"value": inner}, "required": ["value"], "additionalProperties": False}
+    return {**outer, "type": "object", **shape}
+
+
+def _spec(schema: Json, validate: Callable[[str], Any], wrapped: bool) -> OutputSpec:
+    def validate_either(text: str) -> Any:
+        """A model that is not held to the schema often leaves out the object that we added."""
+        try:
+            return validate(text)
+        except OutputInvalid:
+            given = _loaded(text)
+            if isinstance(given, dict) and given.keys() == {"value"}:
+                raise
+        return validate(f'{{"value": {text}}}')
+
+    def check(text: str) -> Any:
+        return find_answer(text, schema, validate_either if wrapped else validate)
+
     name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "Answer")[:64]
-    return OutputSchema(name=name, json_schema=schema)
+    return OutputSpec(OutputSchema(name=name, json_schema=schema), check)
 
 
 def schema_in_prompt(request: ModelRequest) -> ModelRequest:

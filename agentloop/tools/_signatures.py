@@ -1,29 +1,21 @@
 """Turns a function's signature, or a JSON Schema, into a schema and a check of arguments."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from agentloop.errors import ConfigurationError, ToolError, describe
 from agentloop.record import Json
+from agentloop.tools._conversion import converted
+from agentloop.tools._descriptions import SchemaWriter, split_docstring
 
 MAX_LAYERS = 100
-
-# Where each docstring style lists the parameters, whose descriptions go in the schema.
-_PARAMETER_SECTION = (
-    r"(?m)^(?:Args|Arguments|Parameters|Params):\n(?:[ \t].*\n|\n)*"
-    r"|^:(?:param|type) .*\n(?:[ \t].*\n)*"
-    r"|^Parameters\n-+\n(?:.+\n)*"
-)
 
 
 class Arguments(NamedTuple):
@@ -31,14 +23,6 @@ class Arguments(NamedTuple):
 
     schema: Json
     check: Callable[[Json], Json]
-
-
-class Untitled(GenerateJsonSchema):
-    """Leaves out the titles that only repeat a field's name, and cost tokens on each call."""
-
-    def field_title_should_be_set(self, schema: object) -> bool:
-        """Never."""
-        return False
 
 
 def layers(function: Any) -> list[Any]:
@@ -61,13 +45,7 @@ def withheld(function: Callable[..., Any]) -> set[str]:
 
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
-    text = inspect.getdoc(layers(function)[-1]) or ""
-    if "\n" not in text:
-        return text, {}
-    from docstring_parser import parse  # slow to import, and many tools have one line
-
-    notes = {each.arg_name: each.description for each in parse(text).params if each.description}
-    return re.sub(_PARAMETER_SECTION, "", f"{text}\n").strip() if notes else text, notes
+    return split_docstring(inspect.getdoc(layers(function)[-1]) or "")
 
 
 def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str]) -> Arguments:
@@ -91,20 +69,41 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     names = [parameter.name for parameter in parameters]
 
     def check(arguments: Json) -> Json:
-        # Going through JSON gives the tool its own copy, and lets strict types accept text.
+        if not names and arguments.keys() == {""}:  # how some models write "no arguments"
+            return {}
         try:
-            checked = model.__pydantic_validator__.validate_json(to_json(arguments))
-            values = dict(zip(names, vars(checked).values(), strict=True))
-            for name, value in values.items():
-                if type(value) in (int, float) and isinstance(arguments.get(name), bool):
-                    raise ToolError(f"Invalid arguments: {name}: Input should be a number")
-                if isinstance(value, Iterator):  # pydantic would check its items only when read
-                    values[name] = list(value)
+            return _keywords(model, names, arguments)
+        except ValidationError as error:
+            refused = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+        # A parameter's own validator may take what its schema does not, so the others stay.
+        accepted = {name: value for name, value in arguments.items() if name not in refused}
+        rest = {name: value for name, value in arguments.items() if name in refused}
+        try:
+            return _keywords(model, names, accepted | decoded(schema, rest))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {describe(error)}") from None
-        return values
 
     return Arguments(schema, check)
+
+
+def decoded(schema: Json, value: Any) -> Any:
+    """A value that pydantic refused, with the conversions that pydantic lacks."""
+    # jsonschema takes longer to import than all of agentloop, and few programs need it.
+    from agentloop.tools._schemas import validator_of
+
+    return converted(validator_of(schema), value, scalars=False)
+
+
+def _keywords(model: type[BaseModel], names: list[str], arguments: Json) -> Json:
+    # Going through JSON gives the tool its own copy, and lets strict types accept text.
+    checked = model.__pydantic_validator__.validate_json(to_json(arguments))
+    values = dict(zip(names, vars(checked).values(), strict=True))
+    for name, value in values.items():
+        if type(value) in (int, float) and isinstance(arguments.get(name), bool):
+            raise ToolError(f"Invalid arguments: {name}: Input should be a number")
+        if isinstance(value, Iterator):  # pydantic would check its items only when read
+            values[name] = list(value)
+    return values
 
 
 def _model(
@@ -124,7 +123,7 @@ def _model(
     )
     if model.__class_vars__:
         raise TypeError("it is Final or a ClassVar")
-    schema = model.model_json_schema(schema_generator=Untitled)
+    schema = model.model_json_schema(schema_generator=SchemaWriter)
     del schema["title"]
     return model, schema
 
@@ -145,47 +144,14 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 def from_schema(tool: str, schema: Json) -> Arguments:
     """Check arguments against an explicit JSON Schema. Nothing is ever fetched."""
-    validate = schema_checker(schema, f"The parameters of the tool {tool}")
+    from agentloop.tools._schemas import checked_validator, problems_of  # slow to import
+
+    validator = checked_validator(schema, f"The parameters of the tool {tool}")
 
     def check(arguments: Json) -> Json:
-        if problems := validate(arguments):
+        keywords: Json = converted(validator, arguments)
+        if problems := problems_of(validator, keywords):
             raise ToolError(f"Invalid arguments: {problems}")
-        return dict(from_json(to_json(arguments)))
+        return keywords
 
     return Arguments(schema, check)
-
-
-def schema_checker(schema: Json, subject: str) -> Callable[[object], str]:
-    """A function that says how a value breaks `schema`, or gives "" if it does not."""
-    # jsonschema takes longer to import than all of agentloop, and few programs need it.
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
-    def follow(resource: Any, resolver: Any) -> None:
-        resolver = resolver.in_subresource(resource)
-        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-            resolver.lookup(resource.contents["$ref"])
-        for inner in resource.subresources():
-            follow(inner, resolver)
-
-    kind = validators.validator_for(schema, default=Draft202012Validator)
-    try:
-        kind.check_schema(schema)
-        root = DRAFT202012.detect(schema).create_resource(schema)
-        follow(root, Registry().resolver_with_root(root))
-    except SchemaError as error:
-        reason = f"{error.message} at {error.json_path}"
-        raise ConfigurationError(f"{subject}: not a valid JSON Schema ({reason}).") from None
-    except Unresolvable as error:
-        raise ConfigurationError(
-            f"{subject}: the $ref {error.ref!r} is not in the schema, and none is ever fetched."
-        ) from None
-    validator = kind(schema, registry=Registry())
-
-    def problems(value: Any) -> str:
-        found = islice(validator.iter_errors(value), 10)
-        return "; ".join(f"{error.json_path}: {error.message[:300]}" for error in found)
-
-    return problems
