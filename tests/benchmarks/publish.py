@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from report import TITLES, chart, cpu, peers, ratios, transports
+from report import TITLES, bare_loops, chart, cpu, peers, ratios, transports
 
 ROOT = Path(__file__).resolve().parents[2]
 SPEED_PAGE = ROOT / "docs/speed.md"
@@ -72,6 +72,7 @@ def publish(report: dict[str, Any]) -> None:
         raise SystemExit(f"Nothing was published, because the run lacks {', '.join(missing)}.")
     replace_figures(ROOT / "README.md", "headline", headline(workloads))
     replace_figures(SPEED_PAGE, "peers", ratios(workloads)[0])
+    replace_figures(SPEED_PAGE, "bare loops", bare_loops(workloads))
     replace_figures(SPEED_PAGE, "method", method(report))
     replace_figures(SPEED_PAGE, "transports", transports(workloads))
     chart(workloads, ROOT / "docs/images/speed.png")

@@ -61,6 +61,22 @@ def ratios(workloads: dict[str, Any]) -> tuple[str, bool]:
     return "\n".join(lines), all_met
 
 
+def bare_loops(workloads: dict[str, Any]) -> str:
+    """The table of docs/speed.md that shows how much of our time is httpx's."""
+    lines = [
+        "| Workload | Mode | On a socket | On httpx | Ours | On httpx, as a share of ours |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for workload, mode in product(TITLES, ("sync", "async")):
+        medians = workloads.get(workload, {}).get("medians", {})
+        labels = [f"{name}/{mode}" for name in ("floor-socket", "floor-httpx", "agentloop")]
+        if all(label in medians for label in labels):
+            values, unit = [cpu(medians[label]) for label in labels], UNITS.get(workload, "ms")
+            cells = " | ".join(f"{number(value)} {unit}" for value in values)
+            lines.append(f"| `{workload}` | {mode} | {cells} | {values[1] / values[2]:.0%} |")
+    return "\n".join(lines)
+
+
 def transports(workloads: dict[str, Any]) -> str:
     """The table of docs/speed.md that sets the default transport beside aiohttp."""
     medians = workloads.get("concurrent", {}).get("medians", {})
