@@ -96,7 +96,7 @@ def test_any_return_value_gives_one_result_that_can_be_sent_and_saved(mode, serv
         ({"x": math.nan}, '{"x":"NaN"}'),
         ("caf\udce9.txt", "caf\\udce9.txt"),
         ({"caf\udce9": [Decimal(1)]}, '{"caf\\udce9":["1"]}'),
-        (b"\xff", "The tool ran, but its result cannot be written as JSON."),
+        (b"\xff", '{"base64":"/w=="}'),
     ]
 
     def give(n: int):

@@ -30,7 +30,8 @@ def converted(validator: Any, value: Any, *, scalars: bool = True) -> Any:
     """
     holder = [from_json(to_json(value))]
     for error in validator.iter_errors(value):
-        *steps, key = [0, *error.path]
+        path: list[Any] = [0, *error.path]
+        *steps, key = path
         # The value is gone if an earlier error in the same place has removed it.
         with suppress(LookupError):
             parent: Any = holder
