@@ -11,6 +11,7 @@ from agentloop.wire._client import WireClient
 from agentloop.wire._codec import Codec, Decoded, Framing, Items, StreamDecoder, Target, tool_call
 from agentloop.wire._endpoint import Endpoint, join_url
 from agentloop.wire._failures import error_class, error_message
+from agentloop.wire._fragments import join_arguments
 from agentloop.wire._history import Rebuilder, safe_name
 from agentloop.wire.http import HttpRequest, Transport
 
@@ -30,6 +31,7 @@ __all__ = [
     "WireClient",
     "error_class",
     "error_message",
+    "join_arguments",
     "join_url",
     "safe_name",
     "schema_in_prompt",

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from threading import Lock
 from typing import Any
 
 from agentloop.client import Call, Client, Steps
@@ -57,6 +58,9 @@ class WireClient(Client):
         endpoint: The server.
         settings: For the timeout, `http_client`, and the proxy and CA variables.
         transport: Sends the requests instead, as an `SdkTransport` does.
+
+    Attributes:
+        host: What `Usage.host` will be, so that a price can be looked up before the first call.
     """
 
     def __init__(
@@ -69,9 +73,10 @@ class WireClient(Client):
         self.codec, self.endpoint = codec, endpoint
         self.name, self.model = endpoint.provider, codec.model
         self.hosted_tools, self.reports_cost = endpoint.hosted_tools, endpoint.reports_cost
+        self.host = endpoint.other_host
         self._settings, self._transport = settings, transport
         self._tools: tuple[object, bytes] = (None, b"")
-        self._lessons = 0
+        self._lessons, self._learning = 0, Lock()
         self._media_lessons = Lessons()
         self._translations: tuple[Translation, ...] = ()
 
@@ -105,20 +110,23 @@ class WireClient(Client):
         """Make the call."""
         trial = Trial(self._media_lessons)
         attempt = partial(self._attempt, request, call, trial)
-        known, retries = self._lessons, 0
+        known, retries, last_refusal = self._lessons, 0, ""
 
         def after_lesson(error: ProviderError) -> Retry | None:
-            nonlocal known, retries
+            nonlocal known, retries, last_refusal
             if retries >= MAX_LESSONS_IN_A_CALL:
                 return None
-            if self.codec.learn(error, request):
-                self._lessons += 1
-            # Another run may have learned the same lesson while this attempt was under way.
+            with self._learning:
+                # Another run may have learned this very lesson while the attempt was under way.
+                # A codec that is told of it twice would give up more than it needs to.
+                current = known == self._lessons or str(error) == last_refusal
+                if current and self.codec.learn(error, request):
+                    self._lessons += 1
             if known == self._lessons:
                 refused = call.state(self, _History).media.filter
                 if not trial.advance(error, request.messages, self.codec.media, refused):
                     return None
-            known, retries = self._lessons, retries + 1
+            known, retries, last_refusal = self._lessons, retries + 1, str(error)
             return Retry(attempt, 0.0)
 
         return attempts(attempt(), after_lesson, call)

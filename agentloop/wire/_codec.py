@@ -152,6 +152,10 @@ class Codec(ABC):
         ids and tool names are legal. A user message's media fits `media`.
         """
 
+    def can_replay(self, origin: Origin) -> bool:
+        """False has a turn of our own rebuilt from its parts, as after `learn` saw it refused."""
+        return True
+
     def replay(self, origin: Origin) -> Items:
         """The history items for a turn that this provider, API and model made."""
         return list(origin.raw)

@@ -140,7 +140,8 @@ class BodyEncoder:
             blank = all(map(_is_blank, message.content))
             # A pause that was never continued may end in a hosted call without its result.
             unfinished = message.stop_reason is StopReason.PAUSED and not is_last
-            if not (blank or unfinished) and rebuilder.keep(message):
+            wanted = not (blank or unfinished) and self._codec.can_replay(origin)
+            if wanted and rebuilder.keep(message):
                 try:
                     return self._codec.replay(origin)
                 except (LookupError, TypeError, AttributeError):

@@ -103,7 +103,7 @@ class Trial:
 
 def _may_concern_media(error: ProviderError, words: str) -> bool:
     if isinstance(error, ContextLengthExceeded):
-        return error.status_code == 413 or bool(re.search(_TOO_MANY, words))
+        return error.status_code == 413 or bool(re.search(f"{_TOO_MANY}|pdf", words))
     if isinstance(error, BadRequestError):
         return True
     # Routers answer 404 when no model takes images, and some servers answer 500.

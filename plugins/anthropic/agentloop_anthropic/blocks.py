@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ToolSchema
 from agentloop.transcript import DocumentPart, ImagePart, Message, ToolResultPart
 from agentloop.wire import Json
-from agentloop.wire.schemas import StrictRules, strict_schema
+from agentloop.wire.media import COMMON_IMAGES, PDF, MediaRules
+from agentloop.wire.schemas import SchemaRules, StrictRules, strict_schema
+from agentloop_anthropic.models import StrictLimits
 
 if TYPE_CHECKING:
     from anthropic import types
 
-_IMAGE_TYPES: dict[str | None, Literal["image/jpeg", "image/png", "image/gif", "image/webp"]] = {
-    "image/jpeg": "image/jpeg",
-    "image/jpg": "image/jpeg",
-    "image/png": "image/png",
-    "image/gif": "image/gif",
-    "image/webp": "image/webp",
-}
+MAX_TITLE_CHARACTERS = 500
 _FORMATS = "date-time time date duration email hostname uri ipv4 ipv6 uuid"
 _STRICT = StrictRules(
-    keywords=("allOf", "default"),
+    keywords=("allOf", "default", "pattern"),
     values={"format": _FORMATS.split(), "minItems": (0, 1)},
     optional_properties=True,
 )
-MAX_STRICT_TOOLS = 20
-# The API refuses a request whose strict schemas, taken together, leave more choices than this.
-MAX_OPTIONAL_PROPERTIES = 24
-MAX_UNIONS = 16
+SCHEMAS = SchemaRules(strict=_STRICT, property_names=r"[A-Za-z0-9_.-]{1,64}")
+# Of a server that copies the API we know only what the API can express.
+ANY_MEDIA = MediaRules(COMMON_IMAGES, PDF)
+CLAUDE_MEDIA = ANY_MEDIA._replace(
+    max_image_bytes=10 * 2**20,
+    max_side_pixels=8000,
+    max_files=100,
+    many_images=(20, 2000),
+    max_request_bytes=32_000_000,
+)
 
 
 def content_of(message: Message) -> list[types.ContentBlockParam]:
@@ -55,61 +57,47 @@ def content_of(message: Message) -> list[types.ContentBlockParam]:
 def _result(result: ToolResultPart) -> types.ToolResultBlockParam:
     block: types.ToolResultBlockParam = {"type": "tool_result", "tool_use_id": result.call_id}
     text = result.content if result.content.strip() else ""
-    if result.is_error:
-        block["is_error"] = True
-        text = text or "The tool failed."  # the API refuses an error without content
     if result.media:
+        if result.is_error:  # the API takes only text beside `is_error`
+            text = f"The tool failed. {text}".strip()
         caption: list[types.TextBlockParam] = [{"type": "text", "text": text}] if text else []
-        block["content"] = [*caption, *map(_media, result.media)]
-    else:
-        block["content"] = text
-    return block
+        return {**block, "content": [*caption, *map(_media, result.media)]}
+    if result.is_error:  # the API refuses an error without content
+        return {**block, "is_error": True, "content": text or "The tool failed."}
+    return {**block, "content": text}
 
 
 def _media(part: ImagePart | DocumentPart) -> types.ImageBlockParam | types.DocumentBlockParam:
-    kind, data = part.media_type, part.data
-    if part.url and part.url.startswith("data:"):
-        kind, _, data = part.url.removeprefix("data:").partition(";base64,")
-    if part.type == "image":
-        if data is None:
-            return {"type": "image", "source": {"type": "url", "url": part.as_url()}}
-        if kind in _IMAGE_TYPES:
-            return {
-                "type": "image",
-                "source": {"type": "base64", "media_type": _IMAGE_TYPES[kind], "data": data},
-            }
-    elif data is None or kind == "application/pdf":
-        document: types.DocumentBlockParam = {
-            "type": "document",
-            "source": {"type": "url", "url": part.as_url()}
-            if data is None
-            else {"type": "base64", "media_type": "application/pdf", "data": data},
-        }
-        return {**document, "title": part.name} if part.name else document
-    raise ConfigurationError(
-        f"Anthropic takes JPEG, PNG, GIF and WebP images and PDF documents, and this {part.type} "
-        f"is {str(kind)[:80]}. Convert it, or send it as text."
+    source: Any = (
+        {"type": "url", "url": part.url}
+        if part.url
+        else {"type": "base64", "media_type": part.media_type, "data": part.data}
     )
+    if part.type == "image":
+        return {"type": "image", "source": source}
+    document: types.DocumentBlockParam = {"type": "document", "source": source}
+    return {**document, "title": part.name[:MAX_TITLE_CHARACTERS]} if part.name else document
 
 
-def strict_forms(tools: tuple[ToolSchema, ...], output: Json | None = None) -> list[Json | None]:
+def strict_forms(
+    tools: tuple[ToolSchema, ...], limits: StrictLimits, output: Json | None = None
+) -> list[Json | None]:
     """For each tool and then `output`: its strict schema, or None if it is to go without one."""
     schemas = [tool.parameters if tool.strict else None for tool in tools]
     forms: list[Json | None] = []
     count = optional = unions = 0
     for place, schema in enumerate([*schemas, output]):
-        allowed = schema and (count < MAX_STRICT_TOOLS or place == len(tools))
+        allowed = schema and (count < limits.tools or place == len(tools))
         form = strict_schema(schema, _STRICT) if schema and allowed else None
         nodes = list(_nodes(form)) if form else []
         more = sum(
             len(node.get("properties", ())) - len(node.get("required", ())) for node in nodes
         )
         choices = sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
-        if form and optional + more <= MAX_OPTIONAL_PROPERTIES and unions + choices <= MAX_UNIONS:
+        fits = optional + more <= limits.optional_properties and unions + choices <= limits.unions
+        if form and fits:
             count, optional, unions = count + 1, optional + more, unions + choices
-            forms.append(form)
-        else:
-            forms.append(None)
+        forms.append(form if fits else None)
     return forms
 
 
@@ -125,7 +113,7 @@ def _nodes(schema: Json) -> Iterator[Json]:
 
 def definition(tool: ToolSchema, strict: Json | None) -> types.ToolParam:
     """The entry of `tools` for one of ours."""
-    schema = strict or {"type": "object", **tool.parameters}
+    schema = strict or tool.parameters
     entry: types.ToolParam = {"name": tool.name, "input_schema": schema}
     if tool.description:
         entry["description"] = tool.description

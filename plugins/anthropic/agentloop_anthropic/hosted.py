@@ -6,8 +6,11 @@ the model calls one of our tools at the same time.
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pydantic_core import to_json
 
@@ -18,6 +21,8 @@ from agentloop.wire import Json
 
 if TYPE_CHECKING:
     from anthropic.types import ToolUnionParam
+
+CONTAINER_LIFETIME_SECONDS = 30 * 24 * 3600
 
 _WEB_OPTIONS = {"allowed_domains", "blocked_domains", "max_uses"}
 _OPTIONS = {
@@ -37,6 +42,27 @@ _DECLARATIONS: dict[str, ToolUnionParam] = {
     },
     "code_execution": {"type": "code_execution_20250825", "name": "code_execution"},
 }
+
+
+class Container(NamedTuple):
+    """A sandbox. Its `expires_at` only says when it goes to sleep, from which its id wakes it."""
+
+    id: str
+    sleeps_at: float
+
+    @classmethod
+    def reported(cls, container: Json) -> Container:
+        """From the `container` of a reply."""
+        end = container.get("expires_at")
+        return cls(container["id"], datetime.fromisoformat(end).timestamp() if end else math.inf)
+
+    def is_asleep(self) -> bool:
+        """Whether the server must restore it."""
+        return self.sleeps_at <= time.time()
+
+    def has_expired(self) -> bool:
+        """Whether it is surely too old to be restored."""
+        return self.sleeps_at + CONTAINER_LIFETIME_SECONDS <= time.time()
 
 
 def declaration(tool: HostedTool) -> ToolUnionParam:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
-from agentloop.errors import ConfigurationError, ProviderError
-from agentloop.provider import ModelRequest
+from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
+from agentloop.provider import ModelRequest, Usage
 from agentloop.transcript import Message, Origin
 from agentloop.wire import Codec, Decoded, Items, Json, schema_in_prompt
+from agentloop.wire.schemas import PLAINEST
 from agentloop.wire.truncation import check_prompt
 from agentloop_anthropic import blocks, hosted, replies
 from agentloop_anthropic.failures import classify
+from agentloop_anthropic.hosted import Container
+from agentloop_anthropic.lessons import Feature, Lessons
 from agentloop_anthropic.models import traits_of
+from agentloop_anthropic.replay import blocks_of
 from agentloop_anthropic.stream import MessagesStream
+from agentloop_anthropic.usage import read_usage
 
 if TYPE_CHECKING:
     from anthropic import types
@@ -42,18 +45,25 @@ class MessagesCodec(Codec):
 
     api = "messages"
     call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
+    schemas = blocks.SCHEMAS
 
     def __init__(
         self, model: str, provider: str = "anthropic", *, cloud: bool = False, betas: str = ""
     ) -> None:
         super().__init__(model)
-        self._author, self._cloud, self._betas = (provider, self.api, model), cloud, betas
+        self._author, self._betas = (provider, self.api, model), betas
         self._traits = traits_of(model, surely_claude=cloud)
+        self._lessons = Lessons(refused={Feature.REQUEST_MARKER} if cloud else set())
+        self.media = blocks.CLAUDE_MEDIA if self._traits.is_claude else blocks.ANY_MEDIA
+
+    def _uses(self, feature: Feature) -> bool:
+        return feature not in self._lessons.refused
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Settle how a typed result is asked for, and keep edited history acceptable."""
         if request.output_schema and not self._native_schema(request):
-            request = schema_in_prompt(request)
+            # The schema stays on the request, so that the reply is read as a typed one.
+            request = request.model_copy(update={"system": schema_in_prompt(request).system})
         if any(m.origin and "unpaired" in m.origin.state for m in request.messages):
             request = hosted.without_broken_pairs(request, self._replayed)
         if "block_binding" in (self._thinking(request) or ()):
@@ -68,7 +78,11 @@ class MessagesCodec(Codec):
         cited = any(tool.kind != "code_execution" for tool in request.hosted_tools)
         if request.output_schema is None or cited or not self._traits.is_claude:
             return None
-        return blocks.strict_forms(request.tools, request.output_schema.json_schema)[-1]
+        if not self._uses(Feature.SCHEMA_MODE):
+            return None
+        tools = request.tools if self._uses(Feature.STRICT_TOOLS) else ()
+        schema = request.output_schema.json_schema
+        return blocks.strict_forms(tools, self._traits.strict_limits, schema)[-1]
 
     def _own_origins(self, request: ModelRequest) -> Iterator[Origin]:
         """Those of this provider and model, newest first."""
@@ -78,11 +92,16 @@ class MessagesCodec(Codec):
 
     def _replayed(self, message: Message) -> list[Json] | None:
         origin = message.intact_origin()
-        return _blocks_of(origin) if origin and origin.author == self._author else None
+        if origin and origin.author == self._author and self.can_replay(origin):
+            return blocks_of(origin)
+        return None
+
+    def _max_tokens(self, request: ModelRequest) -> int:
+        return min(request.max_tokens or DEFAULT_MAX_TOKENS, self._lessons.max_tokens)
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Mapping[str, Any]:
         """The fields that are set."""
-        limit = request.max_tokens or DEFAULT_MAX_TOKENS
+        limit = self._max_tokens(request)
         fields: MessageCreateParamsBase = {"model": self.model, "max_tokens": limit, "messages": ()}
         marker = self._cache_marker(request)
         if request.system and request.system.strip():
@@ -90,7 +109,7 @@ class MessagesCodec(Codec):
             # Its own marker lets other conversations of the agent read the tools and system prompt.
             shared = marker and (request.tools or request.hosted_tools or request.cache)
             fields["system"] = [{**system, "cache_control": marker} if shared else system]
-        if marker and not self._cloud:
+        if marker and self._uses(Feature.REQUEST_MARKER):
             fields["cache_control"] = marker
         if request.stop_sequences:
             if self._traits.is_claude and not all(map(str.strip, request.stop_sequences)):
@@ -101,7 +120,7 @@ class MessagesCodec(Codec):
         if config := self._output_config(request):
             fields["output_config"] = config
         if container := self._container(request):
-            fields["container"] = container
+            fields["container"] = container.id
         # The SDK's type for a request lacks these, or lacks the form that we send.
         others = {
             "thinking": self._thinking(request),
@@ -114,6 +133,10 @@ class MessagesCodec(Codec):
         """Writing the cache costs extra, so by default it waits for a sign of more calls."""
         if not self._traits.is_claude and request.cache is None:
             return None
+        if not self._uses(Feature.CACHING):
+            if request.cache:
+                self.ignore("cache")
+            return None
         likely = request.tools or request.hosted_tools or len(request.messages) > 1
         if not (likely if request.cache is None else request.cache):
             return None
@@ -122,7 +145,8 @@ class MessagesCodec(Codec):
         return cast("types.CacheControlEphemeralParam", {"type": "ephemeral", **chosen})
 
     def _temperature(self, request: ModelRequest) -> float | None:
-        if request.temperature is not None and self._traits.is_claude:
+        refused = self._traits.is_claude or not self._uses(Feature.TEMPERATURE)
+        if request.temperature is not None and refused:
             self.ignore("temperature")
             return None
         return request.temperature
@@ -149,7 +173,8 @@ class MessagesCodec(Codec):
     def _output_config(self, request: ModelRequest) -> types.OutputConfigParam:
         config: types.OutputConfigParam = {}
         if (effort := request.reasoning_effort) is not None:
-            if effort != "none" and effort != "minimal" and effort in self._traits.efforts:
+            taken = effort in self._traits.efforts and effort not in self._lessons.refused_efforts
+            if effort != "none" and effort != "minimal" and taken:
                 config["effort"] = effort
             else:
                 self.ignore(f'reasoning_effort="{effort}"')
@@ -161,22 +186,26 @@ class MessagesCodec(Codec):
         """Ask for readable thinking, and for blocks that an edit made invalid to be dropped."""
         if (request.extra_body.get("thinking") or {}).get("type", "adaptive") != "adaptive":
             return None
+        if not self._uses(Feature.THINKING):
+            return None
         thinking: BetaThinkingConfigAdaptiveParam = {"type": "adaptive", "display": "summarized"}
         # Where the name of a deployment hides the model, its replies tell.
         latest = next(self._own_origins(request), None)
         if self._traits.bound or (latest and "bound" in latest.state):
-            return {**thinking, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+            if self._uses(Feature.BINDING):
+                thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+            return thinking
         wanted = self._traits.adaptive and request.reasoning_effort in self._traits.efforts
         return thinking if wanted else None
 
-    def _container(self, request: ModelRequest) -> str | None:
+    def _container(self, request: ModelRequest) -> Container | None:
         """The sandbox of earlier code, with its files. To name one that has expired is an error."""
         if any(tool.kind == "code_execution" for tool in request.hosted_tools):
             for origin in self._own_origins(request):
-                if container := origin.state.get("container"):
-                    end = container.get("expires_at")
-                    expired = end and datetime.fromisoformat(end).timestamp() <= time.time()
-                    return None if expired else str(container["id"])
+                if reported := origin.state.get("container"):
+                    container = Container.reported(reported)
+                    gone = container.id in self._lessons.lost_containers or container.has_expired()
+                    return None if gone else container
         return None
 
     def encode_tools(self, request: ModelRequest) -> Items:
@@ -184,25 +213,40 @@ class MessagesCodec(Codec):
         names = [tool.name for tool in request.tools] + [t.kind for t in request.hosted_tools]
         if twice := [tool.kind for tool in request.hosted_tools if names.count(tool.kind) > 1]:
             raise ConfigurationError(f"Two tools are named {twice[0]}: rename or remove one.")
-        forms = blocks.strict_forms(request.tools)
-        ours = map(blocks.definition, request.tools, forms)
+        ours = map(blocks.definition, request.tools, self._strict_tools(request))
         return [*ours, *map(hosted.declaration, request.hosted_tools)]
+
+    def _strict_tools(self, request: ModelRequest) -> list[Json | None]:
+        if not self._uses(Feature.STRICT_TOOLS):
+            return [None] * len(request.tools)
+        return blocks.strict_forms(request.tools, self._traits.strict_limits)
 
     def encode_message(self, message: Message) -> Items:
         """One message of blocks."""
         return [{"role": message.role, "content": blocks.content_of(message)}]
 
+    def can_replay(self, origin: Origin) -> bool:
+        """Whether the server has yet to refuse this turn."""
+        return origin.checksum not in self._lessons.refused_turns
+
     def replay(self, origin: Origin) -> Items:
         """One message, also for a turn that came as several replies."""
-        content = _blocks_of(origin)
+        content = blocks_of(origin)
         return [{"role": "assistant", "content": content}] if content else []
 
     def mark_last(self, items: Items, request: ModelRequest) -> Items:
-        """On a cloud, mark the last block as the end of what is cached."""
-        if not (self._cloud and items and (marker := self._cache_marker(request))):
+        """Trim a turn that is to be continued, and put the cache marker here if need be."""
+        if not items:
             return items
         *others, last = items[-1]["content"]
-        return [*items[:-1], {**items[-1], "content": [*others, {**last, "cache_control": marker}]}]
+        changes: Json = {}
+        if items[-1]["role"] == "assistant" and last["type"] == "text":
+            changes["text"] = last["text"].rstrip()  # the API continues no trailing whitespace
+        if not self._uses(Feature.REQUEST_MARKER) and (marker := self._cache_marker(request)):
+            changes["cache_control"] = marker
+        if not changes:
+            return items
+        return [*items[:-1], {**items[-1], "content": [*others, last | changes]}]
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read a reply."""
@@ -213,6 +257,10 @@ class MessagesCodec(Codec):
             check_prompt(request, decoded.usage.total_input_tokens)
         return decoded
 
+    def usage(self, reply: Any) -> Usage | None:
+        """What a reply that gave no answer has used."""
+        return read_usage(reply["usage"]) if reply.get("usage") else None
+
     def stream_decoder(self) -> MessagesStream:
         """A decoder for one stream."""
         return MessagesStream()
@@ -221,6 +269,33 @@ class MessagesCodec(Codec):
         """Classify by code and type, and else by status."""
         return classify(body, status)
 
+    def learn(self, error: ProviderError, request: ModelRequest) -> bool:
+        """Do without whichever of our own choices the server has refused."""
+        lessons, container = self._lessons, self._container(request)
+        if container and lessons.learn_container(error, container):
+            return True
+        if not isinstance(error, BadRequestError):
+            return False
+        learned = (
+            lessons.learn_max_tokens(error, self._max_tokens(request))
+            or lessons.learn_turns(error, self._own_origins(request))
+            or lessons.learn_feature(error, self._features_in(request), request.reasoning_effort)
+        )
+        if not self._uses(Feature.RICH_SCHEMAS):
+            self.schemas = PLAINEST
+        return learned
 
-def _blocks_of(origin: Origin) -> list[Json]:
-    return [block for item in origin.raw for block in item["content"]]
+    def _features_in(self, request: ModelRequest) -> set[Feature]:
+        thinking, marker = self._thinking(request), self._cache_marker(request)
+        present = {
+            Feature.BINDING: thinking and "block_binding" in thinking,
+            Feature.THINKING: thinking,
+            Feature.EFFORT: request.reasoning_effort in self._traits.efforts,
+            Feature.TEMPERATURE: request.temperature is not None,
+            Feature.REQUEST_MARKER: marker,
+            Feature.CACHING: marker,
+            Feature.STRICT_TOOLS: any(tool.strict for tool in request.tools),
+            Feature.SCHEMA_MODE: request.output_schema,
+            Feature.RICH_SCHEMAS: request.tools,
+        }
+        return {feature for feature, value in present.items() if value}

@@ -1,11 +1,20 @@
 """What a model accepts, as far as its name tells."""
 
+import math
 import re
 from typing import NamedTuple
 
 # A cloud wraps the name, as in "us.anthropic.claude-haiku-4-5-20251001-v1:0". A date is no version.
 _NAME = re.compile(r"claude-([a-z]+)-(\d+)(?:[-.](\d{1,2})(?!\d))?")
 _EFFORTS = ("low", "medium", "high", "max", "xhigh")
+
+
+class StrictLimits(NamedTuple):
+    """What the strict schemas of one request may hold, taken together."""
+
+    tools: int = 20
+    optional_properties: float = 24
+    unions: float = 16
 
 
 class Traits(NamedTuple):
@@ -23,6 +32,7 @@ class Traits(NamedTuple):
     adaptive: bool = False
     bound: bool = False
     forcible: bool = True
+    strict_limits: StrictLimits = StrictLimits()
 
 
 def traits_of(model: str, *, surely_claude: bool = False) -> Traits:
@@ -39,4 +49,7 @@ def traits_of(model: str, *, surely_claude: bool = False) -> Traits:
         adaptive=True,
         bound=bound,
         forcible=not bound or (family, version) == ("haiku", (5, 5)),
+        strict_limits=StrictLimits(256, math.inf, math.inf)
+        if version >= (5, 6)
+        else StrictLimits(),
     )

@@ -1,12 +1,14 @@
 """The factory behind the provider `anthropic`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentloop import Settings
 from agentloop.discovery import provider
 from agentloop.errors import ConfigurationError
 from agentloop.wire import Endpoint, WireClient
 from agentloop.wire.http.sdk import SdkTransport, is_sdk_client
+from agentloop.wire.media import MediaRules
+from agentloop_anthropic.blocks import CLAUDE_MEDIA
 from agentloop_anthropic.hosted import KINDS
 from agentloop_anthropic.messages import MessagesCodec
 
@@ -14,13 +16,26 @@ DEFAULT_MODEL = "claude-sonnet-5-6"
 API_VERSION = "2026-10-21"
 PATH = "/v1/messages"
 KEY = "ANTHROPIC_API_KEY"
+OWN_HOSTS = ("api.anthropic.com",)
 
-# The SDK's class for each cloud, and the hosted tools that are to be had there.
+
+class _Cloud(NamedTuple):
+    hosted_tools: frozenset[str]
+    media: MediaRules
+
+
+_INLINE_MEDIA = CLAUDE_MEDIA._replace(
+    image_urls=False, document_urls=False, max_image_bytes=5 * 2**20
+)
+_BEDROCK = _Cloud(frozenset(), _INLINE_MEDIA._replace(max_request_bytes=20_000_000))
+# By the name of the SDK's class.
 _CLOUDS = {
-    "AnthropicBedrock": frozenset[str](),
-    "AnthropicBedrockMantle": frozenset[str](),
-    "AnthropicFoundry": KINDS,
-    "AnthropicVertex": frozenset({"web_search"}),
+    "AnthropicBedrock": _BEDROCK,
+    "AnthropicBedrockMantle": _BEDROCK,
+    "AnthropicFoundry": _Cloud(KINDS, CLAUDE_MEDIA),
+    "AnthropicVertex": _Cloud(
+        frozenset({"web_search"}), _INLINE_MEDIA._replace(max_request_bytes=30_000_000)
+    ),
 }
 
 
@@ -50,9 +65,8 @@ def anthropic(settings: Settings) -> WireClient:
     )
     url = f"{base.removesuffix(PATH).removesuffix('/v1')}{PATH}{mark}{query}"
     headers = {"authorization": settings.secret(KEY).bearer(), "anthropic-version": API_VERSION}
-    return WireClient(
-        MessagesCodec(model), Endpoint("anthropic", url, headers, KEY, KINDS), settings
-    )
+    endpoint = Endpoint("anthropic", url, headers, KEY, KINDS, own_hosts=OWN_HOSTS)
+    return WireClient(MessagesCodec(model), endpoint, settings)
 
 
 def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
@@ -71,11 +85,14 @@ def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
     endpoint = Endpoint(
         "anthropic",
         transport.url,
-        hosted_tools=_CLOUDS[cloud] if cloud else KINDS,
+        hosted_tools=_CLOUDS[cloud].hosted_tools if cloud else KINDS,
         request_id_headers=("request-id", "x-request-id", "x-amzn-requestid"),
+        own_hosts=OWN_HOSTS,
     )
     headers = {name.lower(): v for name, v in client.default_headers.items() if isinstance(v, str)}
     codec = MessagesCodec(model, cloud=bool(cloud), betas=headers.get("anthropic-beta", ""))
+    if cloud:
+        codec.media = _CLOUDS[cloud].media
     return WireClient(codec, endpoint, settings, transport)
 
 

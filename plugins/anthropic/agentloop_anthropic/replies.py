@@ -1,33 +1,59 @@
 """Reads a whole Messages reply: its parts, and the blocks that replay it."""
 
-from agentloop.provider import ModelRequest, StopReason, Usage
+import re
+
+from agentloop.errors import ContextLengthExceeded, ResponseInvalid
+from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import Citation, HostedToolPart, Part, Source, TextPart, ThinkingPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
 from agentloop_anthropic import hosted
 from agentloop_anthropic.models import traits_of
+from agentloop_anthropic.replay import THINKING
+from agentloop_anthropic.usage import read_usage
 
 _STOP_REASONS: dict[str | None, StopReason] = {
     "end_turn": StopReason.END_TURN,
     "tool_use": StopReason.END_TURN,  # ModelResponse makes it TOOL_USE if there is a call
     "max_tokens": StopReason.MAX_TOKENS,
-    "model_context_window_exceeded": StopReason.MAX_TOKENS,
     "stop_sequence": StopReason.STOP_SEQUENCE,
     "refusal": StopReason.REFUSAL,
     "pause_turn": StopReason.PAUSED,
     "schema_enforcement_failed": StopReason.ERROR,
+    "server_timeout": StopReason.ERROR,
+    # Gateways, and servers that copy the API, pass on the words of whatever is behind them.
+    "stop": StopReason.END_TURN,
+    "tool_calls": StopReason.END_TURN,
+    "length": StopReason.MAX_TOKENS,
+    "content_filter": StopReason.REFUSAL,
+    "content_filtered": StopReason.REFUSAL,
+    "guardrail_intervened": StopReason.REFUSAL,
+    "sensitive": StopReason.REFUSAL,
+    "abort": StopReason.ERROR,
+    "error": StopReason.ERROR,
+    "insufficient_system_resource": StopReason.ERROR,
+    "malformed_model_output": StopReason.ERROR,
+    "malformed_tool_use": StopReason.ERROR,
+    "network_error": StopReason.ERROR,
 }
-_THINKING = ("thinking", "redacted_thinking")
+_ENDS_IN_CALLS = ("tool_use", "tool_calls")
+_NO_CALL_RUNS = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.ERROR)
+# Claude's own markup has an index, which HTML's element of the same name lacks.
+_CITE_TAG = re.compile(r"<(?:\w+:)?cite\s+index=[^<>]{0,200}>|</(?:\w+:)?cite>")
 
 
 def decode(reply: Json, request: ModelRequest) -> Decoded:
     """Read a reply that reports no failure."""
+    reason = reply.get("stop_reason")
+    if reason == "model_context_window_exceeded":
+        raise ContextLengthExceeded(f"The reply filled the model's context window ({reason}).")
     if not isinstance(reply["content"], list):
         raise TypeError("content is not a list")
+    _check_calls_are_whole(reply["content"], reason, request)
     reader = _Reader(request)
     for block in reply["content"]:
         reader.read(block)
-    reason, blocks = reply.get("stop_reason"), reader.blocks
-    while blocks and blocks[-1]["type"] in _THINKING:  # the API refuses a turn that ends so
+    blocks = reader.blocks
+    while blocks and blocks[-1]["type"] in THINKING:  # the API refuses a turn that ends so
         blocks.pop()
     state = {
         "container": reply.get("container"),
@@ -39,10 +65,24 @@ def decode(reply: Json, request: ModelRequest) -> Decoded:
         [{"role": "assistant", "content": blocks}],
         _STOP_REASONS.get(reason, StopReason.UNKNOWN),
         reason,
-        _usage(reply.get("usage") or {}),
+        read_usage(reply.get("usage")),
         reply.get("model"),
         {name: value for name, value in state.items() if value},
     )
+
+
+def _check_calls_are_whole(blocks: list[Json], reason: str | None, request: ModelRequest) -> None:
+    """A call that was cut off before its first argument would run on the tool's defaults."""
+    stop = _STOP_REASONS.get(reason)
+    if reason in _ENDS_IN_CALLS or stop in _NO_CALL_RUNS:
+        return
+    for block in blocks:
+        given = block.get("input")
+        doubtful = given is None if stop else not given or str(given).isspace()
+        if block["type"] == "tool_use" and doubtful:
+            tools = (tool for tool in request.tools if tool.name == block.get("name"))
+            if any(tool.parameters.get("properties") for tool in tools):
+                raise ResponseInvalid(f"The reply ended ({reason}) before a call's arguments.")
 
 
 class _Reader:
@@ -53,6 +93,7 @@ class _Reader:
         self.blocks: list[Json] = []
         self._request = request
         self._seen: set[str] = set()
+        self._open_cite_tags = 0
         self._waiting: dict[str, tuple[int, HostedToolPart]] = {}
 
     def read(self, block: Json) -> None:
@@ -61,8 +102,10 @@ class _Reader:
             if block["text"] == "":
                 return  # the API writes empty blocks, but does not take them back
             citations = tuple(map(self._citation, block.get("citations") or ()))
-            self.parts.append(TextPart(text=block["text"], citations=citations))
-        elif kind in _THINKING:
+            typed = self._request.output_schema is not None
+            text = _CITE_TAG.sub(self._cite_tag, block["text"]) if typed else block["text"]
+            self.parts.append(TextPart(text=text, citations=citations))
+        elif kind in THINKING:
             text = block.get("thinking") or ""
             self.parts.append(ThinkingPart(text=text, redacted=kind != "thinking"))
         elif kind == "tool_use":
@@ -82,6 +125,14 @@ class _Reader:
             self.parts.append(hosted.with_result(hosted.earlier_call(block, self._request), block))
         self.blocks.append(block)
 
+    def _cite_tag(self, tag: re.Match[str]) -> str:
+        """Inside JSON the API leaves this markup in, where it would become part of the values."""
+        closing = tag[0].startswith("</")
+        if closing and not self._open_cite_tags:
+            return tag[0]
+        self._open_cite_tags += -1 if closing else 1
+        return ""
+
     def _citation(self, citation: Json) -> Citation:
         title = citation.get("title") or citation.get("document_title")
         url = citation.get("url") or self._fetched_url(title)
@@ -96,13 +147,3 @@ class _Reader:
                 pages += part.sources
         urls = {page.url for page in pages if title and page.title == title}
         return urls.pop() if len(urls) == 1 else None
-
-
-def _usage(usage: Json) -> Usage:
-    return Usage(
-        input_tokens=usage.get("input_tokens") or 0,
-        output_tokens=usage.get("output_tokens") or 0,
-        cache_read_tokens=usage.get("cache_read_input_tokens"),
-        cache_write_tokens=usage.get("cache_creation_input_tokens"),
-        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens"),
-    )

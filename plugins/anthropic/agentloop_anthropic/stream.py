@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from agentloop.errors import ResponseInvalid
 from agentloop.events import TextDelta, ThinkingDelta
-from agentloop.wire import Json
+from agentloop.provider import Usage
+from agentloop.wire import Json, join_arguments
 from agentloop_anthropic.failures import classify
+from agentloop_anthropic.usage import read_usage
+
+Deltas = tuple[TextDelta | ThinkingDelta, ...]
 
 # For each kind of delta: where it holds its piece of text, and the field that the pieces make up.
 _PIECES = {
@@ -14,14 +19,16 @@ _PIECES = {
     "input_json_delta": ("partial_json", "input"),
 }
 _SHOWN: dict[str, type[TextDelta | ThinkingDelta]] = {"text": TextDelta, "thinking": ThinkingDelta}
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class _Block:
     def __init__(self, start: Json) -> None:
         self.fields = start
         self.pieces: dict[str, list[str]] = {}
+        self.closed = False
 
-    def add(self, delta: Json) -> tuple[TextDelta | ThinkingDelta, ...]:
+    def add(self, delta: Json) -> Deltas:
         if delta["type"] in _PIECES:
             source, field = _PIECES[delta["type"]]
             if piece := delta[source]:
@@ -30,28 +37,52 @@ class _Block:
         elif delta["type"] == "citations_delta":
             self.fields["citations"] = self.fields.get("citations") or []
             self.fields["citations"].append(delta["citation"])
+        elif delta["type"] == "compaction_delta":
+            self.fields |= {**delta, "type": self.fields["type"]}
         return ()
+
+    def is_continued_by(self, start: Json) -> bool:
+        """Gateways open a call again for each fragment that names it."""
+        is_call = self.fields["type"] == start["type"] == "tool_use"
+        same_id = start.get("id") and start["id"] == self.fields.get("id")
+        return bool(is_call and (same_id or not start.get("name")) and not self.closed)
+
+    def reopen(self, start: Json) -> None:
+        known, name = self.fields.get("name") or "", start.get("name") or ""
+        self.fields["name"] = name if name.startswith(known) else known + name
+        self.fields["input"] = start.get("input") or self.fields.get("input")
 
     def whole(self) -> Json:
         """The block, with a call's `input` still as text: it may have been cut off."""
-        joined = {
-            field: (self.fields.get(field, "") if field in _SHOWN else "") + "".join(pieces)
-            for field, pieces in self.pieces.items()
-        }
-        return self.fields | joined
+        block = dict(self.fields)
+        for field, pieces in self.pieces.items():
+            if field == "input":
+                block[field] = self._input(pieces)
+            else:
+                block[field] = (block.get(field) or "" if field in _SHOWN else "") + "".join(pieces)
+        if block["type"] == "tool_use" and not (self.closed or block.get("input")):
+            block["input"] = None  # the `{}` that opens every call is no sign that it has none
+        return block
+
+    def _input(self, pieces: list[str]) -> object:
+        opening = self.fields.get("input")
+        text = join_arguments([opening, *pieces] if isinstance(opening, str) else pieces)
+        return opening if opening and text.strip() in ("", "{}") else text
 
 
 class MessagesStream:
-    """A `StreamDecoder`. Only `message_stop` shows that the reply is whole."""
+    """A `StreamDecoder`. Only `message_stop`, or a stop reason and `[DONE]`, end a whole reply."""
 
     def __init__(self) -> None:
         self.ended = False
+        self.usage: Usage | None = None
+        self._stopped = False
         self._top: Json = {}
         self._usage: Json = {}
         self._blocks: list[_Block] = []
         self._at_index: dict[int | None, _Block] = {}
 
-    def feed(self, event: Any) -> tuple[TextDelta | ThinkingDelta, ...]:
+    def feed(self, event: Any) -> Deltas:
         """Take one event."""
         kind = event.get("type")
         if kind == "content_block_delta":
@@ -59,31 +90,54 @@ class MessagesStream:
         if kind == "content_block_start":
             return self._start(event.get("index"), event["content_block"])
         if kind == "message_start":
-            message = event["message"]
-            self._update(message, message.get("usage"))
-            blocks = enumerate(message.get("content") or ())
-            return tuple(delta for index, block in blocks for delta in self._start(index, block))
-        if kind == "message_delta":
+            return self._start_message(event["message"])
+        if kind == "content_block_stop":
+            self._stop(event.get("index"), bool(event.get("incomplete")))
+        elif kind == "message_delta":
             self._update(event["delta"], event.get("usage"))
         elif kind == "message_stop":
-            self.ended = True
+            self.ended = self._stopped = True
         elif kind == "error" or event.get("error"):
             raise classify(event, None)
         return ()
 
-    def _start(self, index: int | None, block: Json) -> tuple[TextDelta | ThinkingDelta, ...]:
+    def _start_message(self, message: Json) -> Deltas:
+        if self._blocks and self._top:  # a gateway has tried again without telling us
+            raise ResponseInvalid("The stream began a second reply in the middle of the first.")
+        self._update(message, message.get("usage"))
+        deltas: Deltas = ()
+        for index, block in enumerate(message.get("content") or ()):
+            deltas += self._start(index, block)
+            self._stop(index, incomplete=False)
+        return deltas
+
+    def _start(self, index: int | None, block: Json) -> Deltas:
+        if (current := self._at_index.get(index)) and current.is_continued_by(block):
+            current.reopen(block)
+            return ()
         self._blocks.append(_Block(block))
         self._at_index[index] = self._blocks[-1]
         kind = block["type"]
         return (_SHOWN[kind](block[kind]),) if kind in _SHOWN and block.get(kind) else ()
 
-    def _update(self, fields: Json, usage: Json | None) -> None:
+    def _stop(self, index: int | None, incomplete: bool) -> None:
+        if block := self._at_index.get(index):
+            block.closed = True
+            if incomplete:  # the plain reply leaves it out too
+                self._blocks.remove(self._at_index.pop(index))
+
+    def _update(self, fields: Json, usage: Any) -> None:
         """Counts are totals so far, and null means that nothing has changed."""
-        for known, news in ((self._top, fields), (self._usage, usage or {})):
+        usage = usage if isinstance(usage, dict) else {}
+        if self._usage and not any(map(usage.get, _INPUT_COUNTS)):  # gateways write 0 for null
+            usage = {name: value for name, value in usage.items() if name not in _INPUT_COUNTS}
+        for known, news in ((self._top, fields), (self._usage, usage)):
             known.update((name, value) for name, value in news.items() if value is not None)
+        if usage:
+            self.usage = read_usage(self._usage)
 
     def reply(self) -> Json | None:
         """The reply as the plain call would have given it."""
-        if not (self.ended and self._top):
+        if not (self.ended and self._top and (self._stopped or self._top.get("stop_reason"))):
             return None
         return {**self._top, "usage": self._usage, "content": [b.whole() for b in self._blocks]}

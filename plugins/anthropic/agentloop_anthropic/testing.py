@@ -134,7 +134,6 @@ SAMPLES: list[tuple[Any, Any]] = [
     (StopReason.END_TURN, messages_reply(ThinkingPart(text="Hm."), "Here.")),
     (StopReason.END_TURN, messages_reply()),
     (StopReason.MAX_TOKENS, messages_reply(_CALL, finish="max_tokens")),
-    (StopReason.MAX_TOKENS, messages_reply("He", finish="model_context_window_exceeded")),
     (StopReason.STOP_SEQUENCE, messages_reply("Here", finish="stop_sequence")),
     (StopReason.REFUSAL, messages_reply(_CALL, finish="refusal")),
     (StopReason.ERROR, messages_reply(_CALL, finish="schema_enforcement_failed")),
@@ -153,6 +152,8 @@ SAMPLES: list[tuple[Any, Any]] = [
     (errors.ModelNotFound, messages_error("not_found_error", "model: claude-none", 404)),
     (errors.BadRequestError, messages_error("not_found_error", "Not found", 404)),
     (errors.ContextLengthExceeded, messages_error("invalid_request_error", "prompt is too long")),
+    (errors.ContextLengthExceeded, messages_error("request_too_large", status=413)),
+    (errors.ContextLengthExceeded, messages_reply("He", finish="model_context_window_exceeded")),
     (errors.InsufficientCredits, messages_error("billing_error", status=402)),
     (
         errors.InsufficientCredits,

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from agentloop import HostedTool, Transcript, errors
-from agentloop.provider import ModelRequest, StopReason
+from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.testing import Reply
 from agentloop.transcript import Message, ToolResultPart
 
@@ -73,7 +73,7 @@ def plainly(value):
 
 @pytest.fixture
 def client(claude):
-    return claude(env={"LLM_MAX_ATTEMPTS": "1"}).client
+    return next(claude().client.members())  # without retries
 
 
 def test_the_recordings_are_there(recordings):
@@ -98,15 +98,17 @@ def test_a_recorded_reply_is_decoded(server, client, path):
     assert shown == "".join(block.get("text") or block.get("thinking", "") for block in blocks)
     assert response.text == "".join(block.get("text", "") for block in blocks)
     assert response.stop_reason is StopReason(reason.replace("pause_turn", "paused"))
-    assert vars(response.usage) == {
-        "input_tokens": usage["input_tokens"],
-        "output_tokens": usage["output_tokens"],
-        "cache_read_tokens": usage.get("cache_read_input_tokens"),
-        "cache_write_tokens": usage.get("cache_creation_input_tokens"),
-        "reasoning_tokens": filled(usage).get("output_tokens_details", {}).get("thinking_tokens"),
-        "cost_usd": None,
-        "input_includes_cached": False,
-    }
+    details = filled(usage)
+    assert response.usage == Usage(
+        input_tokens=usage["input_tokens"],
+        output_tokens=usage["output_tokens"],
+        cache_read_tokens=usage.get("cache_read_input_tokens"),
+        cache_write_tokens=usage.get("cache_creation_input_tokens"),
+        reasoning_tokens=details.get("output_tokens_details", {}).get("thinking_tokens"),
+        web_searches=details.get("server_tool_use", {}).get("web_search_requests") or None,
+        service_tier=usage.get("service_tier"),
+        region="global" if usage.get("inference_geo") == "global" else None,
+    )
     uses = [block for block in blocks if block["type"] == "tool_use"]
     assert [(c.id, c.tool_name) for c in response.tool_calls] == [
         (u["id"], u["name"]) for u in uses

@@ -196,16 +196,20 @@ def test_a_typed_result_is_native_where_it_can_be(server, claude, output_type, a
     assert ("output_config" in body, '"hour"' in str(body.get("system"))) == (native, not native)
 
 
-@pytest.mark.parametrize(("required", "strict"), [(["a", "b"], 20), ([], 12)])
-def test_tools_are_strict_only_within_the_apis_limits(server, claude, required, strict):
+@pytest.mark.parametrize(
+    ("version", "required", "strict"), [("5-5", ["a", "b"], 20), ("5-5", [], 12), ("5-6", [], 22)]
+)
+def test_tools_are_strict_only_within_the_apis_limits(server, claude, version, required, strict):
     properties = {"a": {"type": "integer"}, "b": {"type": "integer"}}
     schema = {"type": "object", "properties": properties, "required": required}
     tools = [ToolSchema(name=f"t{n}", parameters=schema, strict=True) for n in range(22)]
     server.add(messages_reply("Hi"))
-    claude().client.complete(ModelRequest(messages=[Message.from_prompt("Hi")], tools=tools))
+    client = claude(model=f"claude-sonnet-{version}").client
+    client.complete(ModelRequest(messages=[Message.from_prompt("Hi")], tools=tools))
     entries = server.requests[0].json["tools"]
     assert [entry.get("strict") for entry in entries] == [True] * strict + [None] * (22 - strict)
-    assert entries[-1]["input_schema"] == schema
+    closed = {"additionalProperties": False} if strict == 22 else {}
+    assert entries[-1]["input_schema"] == schema | closed
 
 
 def test_media_goes_in_prompts_and_in_results(server, claude):
