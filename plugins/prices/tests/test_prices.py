@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 from agentloop_prices import Price, Prices
@@ -55,6 +56,101 @@ def test_a_model_deployed_on_modal_is_not_priced_as_modals_shared_one():
     model = next(each for each in providers if each.id == "modal").models[0].id
     assert calc_price(ListedUsage(input_tokens=1), model, provider_id="modal").total_price > 0
     assert Prices().estimate_cost("modal", model, INCLUSIVE) is None
+
+
+def cost(provider, model, **usage):
+    return Prices().estimate_cost(provider, model, Usage(**{"input_tokens": 100_000, **usage}))
+
+
+def listed(seller, model, context=None, **usage):
+    counts = ListedUsage(**{"input_tokens": 100_000, **usage})
+    return float(calc_price(counts, model, provider_id=seller, price_context=context).total_price)
+
+
+@pytest.mark.parametrize(
+    ("seller", "model", "reported", "context", "counts"),
+    [
+        (*SONNET, {"web_searches": 5}, None, {"web_searches": 5}),
+        (
+            *SONNET,
+            {"cache_write_tokens": 900, "cache_write_1h_tokens": 800},
+            None,
+            {"input_tokens": 100_900, "cache_write_tokens": 900, "cache_write_1h_tokens": 800},
+        ),
+        (*SONNET, {"service_tier": "batch"}, {"processing": "batch"}, {}),
+        ("anthropic", "claude-opus-5-6", {"speed": "fast"}, {"speed": "fast"}, {}),
+        ("openai", "gpt-6.2-sol", {"service_tier": "priority"}, {"service_tier": "priority"}, {}),
+        ("openai", "gpt-6.2-sol", {"file_searches": 3}, None, {"storage_searches": 3}),
+        ("openai", "gpt-audio", {"input_audio_tokens": 9}, None, {"input_audio_tokens": 9}),
+    ],
+)
+def test_all_that_a_reply_reports_is_priced(seller, model, reported, context, counts):
+    assert cost(seller, model, **reported) == pytest.approx(
+        listed(seller, model, context, **counts)
+    )
+    assert cost(seller, model, **reported) != cost(seller, model)
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "host", "seller"),
+    [
+        ("anthropic", "us.anthropic.claude-sonnet-5-6", None, "aws"),
+        ("bedrock", "global.anthropic.claude-sonnet-5-6", None, "aws"),
+        ("gemini", "gemini-2.5-flash", None, "google"),
+        (*SONNET, "bedrock-runtime.us-east-1.amazonaws.com", "aws"),
+        (*SONNET, "bedrock-mantle.us-east-1.api.aws", "aws"),
+        (*SONNET, "aiplatform.googleapis.com", "google"),
+        (*SONNET, "claude.googleapis.com", "anthropic"),
+        (*SONNET, "mine.services.ai.azure.com", "azure"),
+        ("openai", "openai/gpt-oss-120b", "api.groq.com", "groq"),
+        ("compatible", "deepseek-chat", "api.deepseek.com", "deepseek"),
+        ("anthropic", "kimi-k2.5", "api.moonshot.ai", "moonshotai"),
+    ],
+)
+def test_the_price_is_that_of_whoever_answered(provider, model, host, seller):
+    assert cost(provider, model, host=host) == pytest.approx(listed(seller, model))
+
+
+@pytest.mark.parametrize("host", ["llm.example.com", "api.openai.com.example.net", "a.modal.run"])
+def test_a_strangers_host_has_only_your_own_price(host):
+    assert cost("openai", "gpt-6.2-sol", host=host) is None
+    prices = Prices({"openai": Price(input_mtok=1, output_mtok=1)})
+    assert prices.estimate_cost("openai", "any", Usage(input_tokens=10**6, host=host)) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "where", "factor"),
+    [
+        (SONNET[1], {"region": "us"}, 1.1),
+        (SONNET[1], {"region": "global"}, 1),
+        ("claude-haiku-4-5", {"host": "us-east5-aiplatform.googleapis.com"}, 1.1),
+        ("claude-opus-4-1", {"host": "us-east5-aiplatform.googleapis.com"}, 1),
+    ],
+)
+def test_claude_costs_more_in_one_region(model, where, factor):
+    assert cost("anthropic", model, **where) == pytest.approx(factor * cost("anthropic", model))
+
+
+@pytest.mark.parametrize("count", [-5, 70, 10**6])
+def test_no_listed_model_fails_on_counts_that_contradict_each_other(count):
+    from genai_prices.data import providers
+
+    parts = ("cache_read", "cache_write_1h", "reasoning", "input_audio", "output_audio")
+    usage = {f"{part}_tokens": count for part in parts} | {"web_searches": count}
+    # One model for each combination of rates.
+    shapes = {
+        frozenset(vars(model.get_prices(datetime.now(UTC)))): (seller.id, model.id)
+        for seller in providers
+        for model in seller.models
+    }
+    costs = [cost(*names, output_tokens=100, **usage) for names in shapes.values()]
+    assert min(each for each in costs if each is not None) >= 0
+
+
+def test_your_own_price_covers_searches_and_one_hour_writes():
+    rates = {"input_mtok": 1, "output_mtok": 1, "cache_write_1h_mtok": 3, "web_searches_kcount": 5}
+    usage = Usage(cache_write_tokens=3000, cache_write_1h_tokens=2000, web_searches=2)
+    assert Prices({"vllm": rates}).estimate_cost("vllm", "m", usage) == pytest.approx(0.017)
 
 
 def test_a_models_own_price_comes_before_its_providers():
