@@ -62,8 +62,7 @@ class MessagesCodec(Codec):
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Settle how a typed result is asked for, and keep edited history acceptable."""
         if request.output_schema and not self._native_schema(request):
-            # The schema stays on the request, so that the reply is read as a typed one.
-            request = request.model_copy(update={"system": schema_in_prompt(request).system})
+            request = schema_in_prompt(request)
         if any(m.origin and "unpaired" in m.origin.state for m in request.messages):
             request = hosted.without_broken_pairs(request, self._replayed)
         if "block_binding" in (self._thinking(request) or ()):

@@ -1,7 +1,5 @@
 """Reads a whole Messages reply: its parts, and the blocks that replay it."""
 
-import re
-
 from agentloop.errors import ContextLengthExceeded, ResponseInvalid
 from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import Citation, HostedToolPart, Part, Source, TextPart, ThinkingPart
@@ -37,8 +35,6 @@ _STOP_REASONS: dict[str | None, StopReason] = {
 }
 _ENDS_IN_CALLS = ("tool_use", "tool_calls")
 _NO_CALL_RUNS = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.ERROR)
-# Claude's own markup has an index, which HTML's element of the same name lacks.
-_CITE_TAG = re.compile(r"<(?:\w+:)?cite\s+index=[^<>]{0,200}>|</(?:\w+:)?cite>")
 
 
 def decode(reply: Json, request: ModelRequest) -> Decoded:
@@ -93,7 +89,6 @@ class _Reader:
         self.blocks: list[Json] = []
         self._request = request
         self._seen: set[str] = set()
-        self._open_cite_tags = 0
         self._waiting: dict[str, tuple[int, HostedToolPart]] = {}
 
     def read(self, block: Json) -> None:
@@ -102,9 +97,7 @@ class _Reader:
             if block["text"] == "":
                 return  # the API writes empty blocks, but does not take them back
             citations = tuple(map(self._citation, block.get("citations") or ()))
-            typed = self._request.output_schema is not None
-            text = _CITE_TAG.sub(self._cite_tag, block["text"]) if typed else block["text"]
-            self.parts.append(TextPart(text=text, citations=citations))
+            self.parts.append(TextPart(text=block["text"], citations=citations))
         elif kind in THINKING:
             text = block.get("thinking") or ""
             self.parts.append(ThinkingPart(text=text, redacted=kind != "thinking"))
@@ -124,14 +117,6 @@ class _Reader:
         elif kind.endswith("_tool_result") and kind != "mcp_tool_result":
             self.parts.append(hosted.with_result(hosted.earlier_call(block, self._request), block))
         self.blocks.append(block)
-
-    def _cite_tag(self, tag: re.Match[str]) -> str:
-        """Inside JSON the API leaves this markup in, where it would become part of the values."""
-        closing = tag[0].startswith("</")
-        if closing and not self._open_cite_tags:
-            return tag[0]
-        self._open_cite_tags += -1 if closing else 1
-        return ""
 
     def _citation(self, citation: Json) -> Citation:
         title = citation.get("title") or citation.get("document_title")
