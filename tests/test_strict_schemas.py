@@ -73,6 +73,7 @@ def test_a_models_schema_is_closed_and_still_takes_its_values():
         holding({"oneOf": [{"type": "integer"}, {"type": "number"}]}),
         holding({"type": "string", "anyOf": [{"const": "a"}, {"const": "b"}]}),
         holding({"enum": ["a", [1, 2]]}),
+        holding({"type": "integer", "enum": ["1", "2"]}),
         holding({"enum": ['say "a"', "two\nlines"]}),
         holding({"enum": [f"{n:070}" for n in range(251)]}),
         holding({"const": "a" * 120_001}),

@@ -7,6 +7,7 @@ is dropped: such a schema is sent as it is, not strict.
 import re
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 
 from agentloop.record import Json
 from agentloop.wire.schemas._nodes import admits_null, describe, types_of
@@ -16,6 +17,13 @@ _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items",
 _STRUCTURE |= {"anyOf", "$ref", "$defs", "definitions", "title", "description"}
 _NOTES = {"default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema"}
 _SAY_WHAT_FITS = {"type", "anyOf", "allOf", "$ref", "enum", "const"}
+_TYPE_NAMES: dict[type, set[str]] = {
+    str: {"string"},
+    int: {"integer", "number"},
+    float: {"number"},
+    bool: {"boolean"},
+    type(None): {"null"},
+}
 
 
 def strict_schema(
@@ -77,7 +85,9 @@ class _Rewriter:
     def _count(self, node: Json) -> None:
         rules = self._rules
         values = [node["const"]] if "const" in node else node.get("enum", [])
-        _require(not any(isinstance(value, list | dict) for value in values))
+        # Vendors refuse a listed value that is a list or an object, or not of the stated type.
+        kinds = set(types_of(node) or chain(*_TYPE_NAMES.values()))
+        _require(all(kinds & _TYPE_NAMES.get(type(value), set()) for value in values))
         names = [
             name for key in ("properties", "$defs", "definitions") for name in node.get(key, ())
         ]
