@@ -14,7 +14,10 @@ from agentloop.testing import call
 from agentloop.transcript import HostedToolPart, Message, TextPart, ToolCallPart
 
 APIS = {
-    "chat": (chat_reply, {"LLM_PROVIDER": "openai", "OPENAI_API": "completions"}),
+    "chat": (
+        chat_reply,
+        {"LLM_PROVIDER": "openai", "OPENAI_API": "completions", "OPENAI_MODEL": "gpt-5.4"},
+    ),
     "responses": (responses_reply, {"LLM_PROVIDER": "openai"}),
     "messages": (messages_reply, {"LLM_PROVIDER": "anthropic"}),
 }

@@ -5,6 +5,7 @@ We have no tokenizer, so this compares the server's count with one that none wou
 
 import re
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from agentloop.errors import ContextLengthExceeded
 from agentloop.provider import ModelRequest
@@ -17,6 +18,16 @@ MIN_USUAL_WINDOW = 4096
 _CJK = "\u3040-\u9fff"
 # Tokenizers split at least this finely: between words, numbers and ASCII punctuation.
 _PIECE = rf"[{_CJK}]{{1,4}}|\d{{1,3}}|[^\s\d!-/:-@\[-`{{-~{_CJK}]+"
+
+
+def is_self_hosted(url: str) -> bool:
+    """Whether an address looks like that of a server which its user runs: no service uses these.
+
+    Only such servers are known to cut a prompt. A hosted service that reports few tokens has
+    counted in its own way, and its reply must not be discarded.
+    """
+    parts = urlsplit(url)
+    return parts.scheme == "http" or parts.port not in (None, 443)
 
 
 def check_prompt(

@@ -121,8 +121,7 @@ class Template:
 
 
 def _refuse_media(message: Message) -> None:
-    attached = any(part.type in ("image", "document") for part in message.content)
-    if attached or any(result.media for result in message.tool_results):
+    if any(part.type in ("image", "document") for part in message.content):
         raise ConfigurationError(
             "The provider local reads only text. Use another provider for images and documents."
         )
@@ -140,14 +139,21 @@ def _native_calls(text: str, calls: list[ToolCallPart]) -> Json:
     return {"role": "assistant", "content": text, "tool_calls": items}
 
 
+def _result_text(result: ToolResultPart) -> str:
+    """A tool's media becomes a note, or it would block every later turn."""
+    notes = [f"[The {part.type} is not shown: the model reads only text.]" for part in result.media]
+    return "\n".join(filter(None, (result.content, *notes)))
+
+
 def _result(result: ToolResultPart) -> Json:
-    content = f"Error: {result.content}" if result.is_error else result.content
+    content = f"Error: {_result_text(result)}" if result.is_error else _result_text(result)
     return {"role": "tool", "tool_call_id": result.call_id, "content": content}
 
 
 def _prompted_result(result: ToolResultPart) -> Json:
     verb = "failed" if result.is_error else "returned"
-    return {"role": "user", "content": f"The function {result.tool_name} {verb}: {result.content}"}
+    content = f"The function {result.tool_name} {verb}: {_result_text(result)}"
+    return {"role": "user", "content": content}
 
 
 def _merged(turns: list[Json]) -> list[Json]:

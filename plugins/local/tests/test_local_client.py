@@ -206,7 +206,7 @@ def test_an_unknown_vendor_field_is_refused_when_the_agent_is_made(extra):
         agent_with(ScriptedEngine(), extra_body=extra)
 
 
-def test_an_image_is_refused():
+def test_a_users_image_is_refused():
     with pytest.raises(ConfigurationError, match="only text"):
         client_on(ScriptedEngine()).complete(asking([ImagePart.from_bytes(b"x", "image/png")]))
 

@@ -11,6 +11,7 @@ from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest, ToolSchema
 from agentloop.transcript import (
     HostedToolPart,
+    ImagePart,
     Message,
     TextPart,
     ThinkingPart,
@@ -67,6 +68,15 @@ def tool_round(text="x"):
     )
     tool = ToolSchema(name="f", description=f"Does {text}", parameters={"title": text})
     return ModelRequest(messages=messages, system=f"S{text}", tools=(tool,))
+
+
+@pytest.mark.parametrize("source", [HERMES, PLAIN])
+def test_a_tools_image_becomes_a_note(source):
+    request, image = tool_round(), ImagePart.from_bytes(b"x", "image/png")
+    shot = ToolResultPart(call_id="a", tool_name="f", content="Taken.", media=(image,))
+    messages = (*request.messages[:2], Message(role="user", content=(shot,)))
+    text = prompt(source, request.model_copy(update={"messages": messages}))
+    assert "Taken.\n[The image is not shown" in text
 
 
 def test_the_form_of_calls_is_learnt_from_the_template():

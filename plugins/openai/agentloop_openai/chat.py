@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from agentloop.errors import ConfigurationError
-from agentloop.provider import ModelRequest
-from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart
+from agentloop.provider import ModelRequest, Usage
+from agentloop.transcript import DocumentPart, ImagePart, Message, Origin, TextPart
 from agentloop.wire import Decoded, Items, Json
-from agentloop.wire.truncation import check_prompt
 from agentloop_openai.chat_reply import read_completion, wire_call
 from agentloop_openai.chat_stream import ChatStream
-from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, result_text, said_in
-from agentloop_openai.quirks import MISTRAL_MODELS, Quirks
+from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, said_in, without
+from agentloop_openai.failures import failure_in
+from agentloop_openai.quirks import NINE_CHARACTERS, Quirks
+from agentloop_openai.readings import read_usage
 
 if TYPE_CHECKING:
     from openai.types import chat as sdk
@@ -32,9 +32,19 @@ class ChatCodec(OpenAIStyleCodec):
 
     def __init__(self, model: str, quirks: Quirks) -> None:
         super().__init__(model, quirks)
-        # Their templates check ids, whoever serves them.
-        if any(family in model.lower() for family in MISTRAL_MODELS):
-            self.call_id = re.compile(r"[A-Za-z0-9]{9}")
+        if self.traits.is_mistrals:
+            quirks = quirks._replace(call_id=NINE_CHARACTERS, user_after_tool=False)
+        if quirks.openai_features and self.traits.tools_on_chat == "without_reasoning":
+            quirks = quirks._replace(tools_need_no_effort=True)
+        self.take(quirks)
+
+    def take(self, quirks: Quirks) -> None:
+        """The part that holds a document decides which documents can be sent."""
+        super().take(quirks)
+        if quirks.documents is None:
+            self.media = self.media._replace(document_types=())
+        elif quirks.documents in ("file", "image_url"):
+            self.media = self.media._replace(document_urls=False)
 
     @cached_property
     def _bridge(self) -> Message:
@@ -48,15 +58,24 @@ class ChatCodec(OpenAIStyleCodec):
                 raise ConfigurationError("This server cannot force a call: remove tool_choice.")
             if request.tool_choice == "none":
                 request = request.model_copy(update={"tools": ()})
+        if request.tools and self.quirks.openai_features and self.traits.tools_on_chat == "no":
+            raise ConfigurationError(
+                f"{self.model} calls tools only on the Responses API: use the provider openai "
+                "with OPENAI_API=responses, or choose another model."
+            )
         if not self.quirks.user_after_tool:
-            messages = list(request.messages[:1])
-            for before, message in pairwise(request.messages):
-                silent = message.role == "assistant" and not (message.text or message.tool_calls)
-                if before.tool_results and (message.role == "user" or silent):
-                    messages.append(self._bridge)
-                messages.append(message)
-            request = request.model_copy(update={"messages": tuple(messages)})
+            request = request.model_copy(update={"messages": self._alternating(request.messages)})
         return request
+
+    def _alternating(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """The messages, with a word from the assistant wherever it had none between two others."""
+        spoken = [m for m in messages if m.role == "user" or m.tool_calls or m.text.strip()]
+        bridged = spoken[:1]
+        for before, message in pairwise(spoken):
+            if before.role == message.role == "user":
+                bridged.append(self._bridge)
+            bridged.append(message)
+        return tuple(bridged)
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
         """The fields that are set."""
@@ -75,21 +94,23 @@ class ChatCodec(OpenAIStyleCodec):
         if request.tools and request.parallel_tool_calls is not None:
             fields["parallel_tool_calls"] = request.parallel_tool_calls
         if output := request.output_schema:
-            schema, strict = self.constrained(output.json_schema)
+            schema, strict = self.constrained(output.name, output.json_schema)
             fields["response_format"] = {
                 "type": "json_schema",
                 "json_schema": {"name": output.name, "schema": schema, "strict": strict},
             }
+        stream = stream or self.quirks.always_stream
         if stream and self.quirks.stream_options:
             fields["stream_options"] = {"include_usage": True}
-        limit = {self.quirks.max_tokens_field: request.max_tokens} if request.max_tokens else {}
-        return {**fields, **limit, "stream": True} if stream else {**fields, **limit}
+        names = self.quirks.max_tokens_field, "max_completion_tokens", "max_tokens"
+        settings = {**fields, **self.limit(request, *names), **self.cache_settings(request)}
+        return self.accepted({**settings, "stream": True} if stream else settings)
 
     def encode_tools(self, request: ModelRequest) -> Items:
         """Each local tool in its envelope."""
         tools: list[sdk.ChatCompletionFunctionToolParam] = []
         for tool in request.tools:
-            schema, strict = self.constrained(tool.parameters, tool.strict)
+            schema, strict = self.constrained(tool.name, tool.parameters, tool.strict)
             function: FunctionDefinition = {
                 "name": tool.name,
                 "description": tool.description,
@@ -101,8 +122,24 @@ class ChatCodec(OpenAIStyleCodec):
         return tools
 
     def encode_preamble(self, request: ModelRequest) -> Items:
-        """The system message."""
-        return [{"role": "system", "content": request.system}] if request.system else []
+        """The system message, or an exchange in its place."""
+        if not request.system:
+            return []
+        if self.quirks.system_role:
+            return [{"role": "system", "content": self.system_content(request, "text")}]
+        return [{"role": "user", "content": request.system}, self._turn({"content": _BRIDGE})]
+
+    def replay(self, origin: Origin) -> Items:
+        """The turn as it came, as far as the server takes that from a client."""
+        return [self._turn(turn) for turn in origin.raw]
+
+    def _turn(self, fields: Json) -> Json:
+        turn = {"role": "assistant", **self.quirks.foreign_turn, **fields}
+        if refused := self.quirks.refused_in_history - {"id"}:
+            turn = without(turn, refused)
+            if "tool_calls" in turn:
+                turn["tool_calls"] = [without(call, refused) for call in turn["tool_calls"]]
+        return turn
 
     def encode_message(self, message: Message) -> Items:
         """One message for each result, and one for the rest. Results hold only text."""
@@ -111,7 +148,7 @@ class ChatCodec(OpenAIStyleCodec):
         items: list[sdk.ChatCompletionMessageParam] = []
         said: list[TextPart | ImagePart | DocumentPart] = []
         for result in message.tool_results:
-            text = result_text(result)
+            text = self.result_text(result)
             if result.media:
                 text = f"{text}\n[Its files follow in the next user message.]".lstrip("\n")
                 label = f"Files from the call {result.call_id} of {result.tool_name}:"
@@ -119,7 +156,7 @@ class ChatCodec(OpenAIStyleCodec):
             items.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
         said += said_in(message)
         if said and items and not self.quirks.user_after_tool:
-            items.append({"role": "assistant", "content": _BRIDGE})
+            items.append(cast("sdk.ChatCompletionMessageParam", self._turn({"content": _BRIDGE})))
         if len(said) == 1 and said[0].type == "text":
             items.append({"role": "user", "content": said[0].text})
         elif said:
@@ -128,47 +165,34 @@ class ChatCodec(OpenAIStyleCodec):
 
     def _foreign_turn(self, message: Message) -> Json:
         refuse_media(message)
-        turn: sdk.ChatCompletionAssistantMessageParam = {"role": "assistant"}
-        if text := message.text:
-            turn["content"] = text
-        if not message.tool_calls:
-            return {**turn}
-        calls = [{**wire_call(call), **self.quirks.foreign_call} for call in message.tool_calls]
-        return {**turn, **self.quirks.foreign_turn, "tool_calls": calls}
+        turn: Json = {"content": message.text} if message.text else {}
+        if calls := message.tool_calls:
+            turn["tool_calls"] = [{**wire_call(call), **self.quirks.foreign_call} for call in calls]
+        return self._turn(turn)
 
     def _content(
         self, part: TextPart | ImagePart | DocumentPart
     ) -> sdk.ChatCompletionContentPartParam:
         if part.type == "text":
             return {"type": "text", "text": part.text}
-        if part.type == "image":
-            return {"type": "image_url", "image_url": {"url": part.as_url()}}
         form = self.quirks.documents
-        if form is None:
-            raise ConfigurationError("This server takes no documents: send their text instead.")
+        if part.type == "image" or form == "image_url":
+            return {"type": "image_url", "image_url": {"url": part.as_url()}}
         if form == "document_url":
             return cast("sdk.ChatCompletionContentPartParam", {"type": form, form: part.as_url()})
-        if part.url and form == "file":
-            raise ConfigurationError(
-                "Chat Completions cannot fetch a document by its URL: download it, and use "
-                "DocumentPart.from_bytes or from_path."
-            )
         name = part.name or "document.pdf"
         return {"type": "file", "file": {"filename": name, "file_data": part.as_url()}}
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Read the first choice."""
-        if reply.get("error"):
-            raise self.error(reply)
-        if (choice := reply["choices"][0]).get("error"):
-            raise self.error(choice)
-        decoded = read_completion(reply)
-        if not self.quirks.may_cut_prompt:
-            return decoded
-        ollama = reply.get("system_fingerprint") == "fp_ollama"
-        state = check_prompt(request, decoded.usage.input_tokens, drops_messages=ollama)
-        return decoded._replace(state=state) if state else decoded
+        if failure := failure_in(reply) or failure_in(reply["choices"][0]):
+            raise self.error(failure)
+        return self.checked(read_completion(reply, request, self.usage(reply)), reply, request)
+
+    def usage(self, reply: Any) -> Usage | None:
+        """The usage of a reply or a chunk."""
+        return read_usage(reply, "prompt_tokens", "completion_tokens")
 
     def stream_decoder(self) -> ChatStream:
         """A decoder for one stream."""
-        return ChatStream(self.error)
+        return ChatStream(self.error, self.usage)

@@ -5,68 +5,76 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from agentloop.provider import StopReason
+from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.transcript import Part, TextPart, ThinkingPart, ToolCallPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
 from agentloop_openai.codec import arguments_text
-from agentloop_openai.readings import read_citations, read_usage
+from agentloop_openai.endings import is_normal, is_open, judge_ending, stop_reason
+from agentloop_openai.fragments import without_repeats
+from agentloop_openai.readings import read_citations
+from agentloop_openai.think_tags import split_thinking
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletionMessageFunctionToolCallParam
 
-_STOP_REASONS = {
-    "stop": StopReason.END_TURN,
-    "tool_calls": StopReason.END_TURN,  # ModelResponse makes it TOOL_USE if there is a call
-    "function_call": StopReason.END_TURN,
-    "length": StopReason.MAX_TOKENS,
-    "model_length": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-    "error": StopReason.ERROR,
-    "abort": StopReason.ERROR,
-    "insufficient_system_resource": StopReason.ERROR,
-}
-
+_BAD_ENDS = (StopReason.MAX_TOKENS, StopReason.ERROR, StopReason.REFUSAL)
 # Only these go back, because some servers refuse other fields of their own replies.
 _ECHOED = ("reasoning", "reasoning_content", "reasoning_details", "extra_content")
 
 
-def read_completion(reply: Json) -> Decoded:
+def read_completion(reply: Json, request: ModelRequest, usage: Usage | None) -> Decoded:
     """Read a reply that did not fail."""
-    choice = reply["choices"][0]
-    message, finish = choice["message"], choice.get("finish_reason")
-    said = message.get("content") or message.get("refusal") or ""
-    thought, text = split_content(said)
-    content: list[Part] = []
-    if thought := thought or reasoning_text(message):
-        content.append(ThinkingPart(text=thought))
-    elif message.get("reasoning_details"):
-        content.append(ThinkingPart(text="", redacted=True))
-    if text:
-        content.append(TextPart(text=text, citations=read_citations(message.get("annotations"))))
+    choice, usage = reply["choices"][0], usage or Usage(input_includes_cached=True)
+    message, finish = choice["message"], choice.get("finish_reason") or None
+    # OpenRouter may report a normal end where the upstream host did not.
+    if is_normal(finish) and stop_reason(choice.get("native_finish_reason")) in _BAD_ENDS:
+        finish = choice["native_finish_reason"]
+    said, calls = message.get("content") or message.get("refusal") or "", list(_calls(message))
+    content = _said(message, said, cut=bool(calls) or not is_normal(finish))
     turn: Json = {"role": "assistant", "content": said} if said else {"role": "assistant"}
-    for name in _ECHOED:
-        if name in message and message[name] not in (None, []):
-            turn[name] = message[name]
-    for call, replayed in _calls(message):
-        content.append(call)
-        turn.setdefault("tool_calls", []).append(replayed)
-    stop = _STOP_REASONS.get(finish, StopReason.UNKNOWN)
+    turn |= {name: message[name] for name in _ECHOED if message.get(name) not in (None, [])}
+    if calls:
+        content += [call for call, _, _ in calls]
+        turn["tool_calls"] = [replayed for _, _, replayed in calls]
+    open_calls = [call for call, arguments, _ in calls if is_open(call, arguments)]
+    stop = judge_ending(finish, content, open_calls, usage, request)
     if message.get("refusal"):
         stop = StopReason.REFUSAL
-    elif finish == "stop" and isinstance(choice.get("stop_reason"), str):  # vLLM names the match
-        stop = StopReason.STOP_SEQUENCE
-    usage = read_usage(reply.get("usage") or {}, "prompt_tokens", "completion_tokens")
-    raw = [turn] if text or "tool_calls" in turn else []
-    return Decoded(content, raw, stop, finish or None, usage, reply.get("model"))
+    elif stop is StopReason.END_TURN and isinstance(choice.get("stop_reason"), str):
+        stop = StopReason.STOP_SEQUENCE if finish == "stop" else stop  # vLLM names the match
+    raw = [turn] if any(part.type != "thinking" for part in content) else []
+    return Decoded(content, raw, stop, finish, usage, reply.get("model"))
 
 
-def _calls(message: Json) -> Iterator[tuple[ToolCallPart, Json]]:
+def _said(message: Json, said: Any, *, cut: bool) -> list[Part]:
+    thought, text = split_content(said)
+    tagged, text = split_thinking(text, cut=cut)
+    parts: list[Part] = []
+    if thought := (thought or reasoning_text(message)) + tagged:
+        parts.append(ThinkingPart(text=thought))
+    elif message.get("reasoning_details"):
+        parts.append(ThinkingPart(text="", redacted=True))
+    if text:
+        parts.append(TextPart(text=text, citations=read_citations(message.get("annotations"))))
+    return parts
+
+
+def _calls(message: Json) -> Iterator[tuple[ToolCallPart, object, Json]]:
+    """Each call, with its arguments as they were given, and its form for a request."""
     seen: set[str] = set()
-    for given in message.get("tool_calls") or ():
-        arguments = given["function"].get("arguments")
+    for given in calls_in(message):
+        arguments = without_repeats(given["function"].get("arguments"))
         call = tool_call(given.get("id"), given["function"].get("name"), arguments, seen)
         signature = {"extra_content": given["extra_content"]} if given.get("extra_content") else {}
-        yield call, {**wire_call(call, arguments), **signature}
+        yield call, arguments, {**wire_call(call, arguments), **signature}
+
+
+def calls_in(message: Json) -> list[Json]:
+    """The calls of a message or a delta. Some servers use the API's first field for one."""
+    if calls := message.get("tool_calls"):
+        return list(calls)
+    function = message.get("function_call") or {}
+    return [{"function": function}] if any(function.values()) else []
 
 
 def wire_call(

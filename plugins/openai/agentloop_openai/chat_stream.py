@@ -4,56 +4,62 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
 from agentloop.errors import ProviderError
 from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.provider import Usage
 from agentloop.wire import Json
-from agentloop_openai.chat_reply import reasoning_text, split_content
+from agentloop_openai.chat_reply import calls_in, reasoning_text, split_content
+from agentloop_openai.endings import is_normal
+from agentloop_openai.failures import failure_in
+from agentloop_openai.fragments import CallJoiner
+from agentloop_openai.think_tags import ThinkTags
 
 _JOINED = {"reasoning.text": "text", "reasoning.summary": "summary"}
-# A later chunk may turn a normal end into a bad one, but never the other way round.
-_REVOCABLE = (None, "", "stop", "tool_calls")
+
+Deltas = list[TextDelta | ThinkingDelta]
 
 
 class ChatStream:
-    """A `StreamDecoder`. A finish reason or the end marker shows that the reply is whole."""
+    """A `StreamDecoder`. A finish reason or the end marker shows that the stream is over."""
 
-    def __init__(self, error: Callable[[Any], ProviderError]) -> None:
+    def __init__(
+        self, error: Callable[[Any], ProviderError], read_usage: Callable[[Any], Usage | None]
+    ) -> None:
         self.ended = False
-        self._error = error
+        self.usage: Usage | None = None
+        self._error, self._read_usage = error, read_usage
         self._top: Json = {}
         self._choice: Json | None = None
         self._message: Json = {}
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[tuple[Json, list[str]]] = []
-        self._calls = _Calls()
+        self._calls, self._tags = CallJoiner(), ThinkTags()
 
-    def feed(self, event: Any) -> list[TextDelta | ThinkingDelta]:
+    def feed(self, event: Any) -> Deltas:
         """Take one chunk."""
-        if event.get("error"):
-            raise self._error(event)
-        groq = event.get("x_groq")
-        if groq and groq.get("error"):
-            raise self._error(groq)
-        if usage := event.get("usage") or (groq and groq.get("usage")):
-            self._top["usage"] = usage
+        groq = event.get("x_groq") or {}
+        choices = event.get("choices") or ()
+        choice: Json = next((each for each in choices if not each.get("index")), {})
         if not self._top.get("model"):  # Azure's first chunk leaves it blank
             self._top |= {name: event.get(name) for name in ("model", "system_fingerprint")}
-        for choice in event.get("choices") or ():
-            if choice.get("index"):
-                continue
-            if choice.get("error"):
-                raise self._error(choice)
-            if self._choice is None or (
-                choice.get("finish_reason") and self._choice.get("finish_reason") in _REVOCABLE
-            ):
-                self._choice = choice
-            return self._take(choice.get("delta") or {})
-        return []
+        if tier := event.get("service_tier"):
+            self._top["service_tier"] = tier
+        if usage := event.get("usage") or groq.get("usage") or choice.get("usage"):
+            self._top["usage"] = usage
+            self.usage = self._read_usage(self._top)
+        if failure := failure_in(event) or failure_in(groq) or failure_in(choice):
+            raise self._error(failure)
+        if not choice:
+            return []
+        finish = choice.get("finish_reason")
+        # A later chunk may turn a normal end into a bad one, but never the other way round.
+        if self._choice is None or (finish and is_normal(self._choice.get("finish_reason"))):
+            self._choice = choice
+        deltas = self._take(choice.get("delta") or {})
+        return [*deltas, *self._tags.finish()] if finish else deltas
 
-    def _take(self, delta: Json) -> list[TextDelta | ThinkingDelta]:
-        deltas: list[TextDelta | ThinkingDelta] = []
+    def _take(self, delta: Json) -> Deltas:
+        deltas: Deltas = []
         thought, text = split_content(delta.get("content") or "")
         if thought:
             self._texts["thinking"].append(thought)
@@ -64,8 +70,11 @@ class ChatStream:
             deltas.append(ThinkingDelta(thought))
         if text:
             self._texts["content"].append(text)
-        if text := text or delta.get("refusal", ""):
-            deltas.append(TextDelta(text))
+            deltas += self._tags.feed(text)
+        elif delta.get("refusal"):
+            deltas.append(TextDelta(delta["refusal"]))
+        for fragment in calls_in(delta):
+            self._calls.add(fragment)
         return deltas
 
     def _keep_extras(self, delta: Json) -> None:
@@ -74,9 +83,6 @@ class ChatStream:
                 continue
             if name in ("reasoning", "reasoning_content", "refusal"):
                 self._texts[name].append(value)
-            elif name == "tool_calls":
-                for fragment in value:
-                    self._calls.add(fragment)
             elif name == "reasoning_details":
                 for detail in value:
                     self._add_detail(detail)
@@ -110,57 +116,5 @@ class ChatStream:
             {**entry, _JOINED[entry["type"]]: "".join(pieces)} if pieces else entry
             for entry, pieces in self._details
         ]
-        message["tool_calls"] = [call.whole() for call in self._calls.in_order]
+        message["tool_calls"] = self._calls.whole()
         return {**self._top, "choices": [{**self._choice, "message": message}]}
-
-
-class _Call:
-    def __init__(self) -> None:
-        self.id = self.name = ""
-        self.arguments: list[str] = []
-        self.extra_content: Json | None = None
-
-    def is_complete(self) -> bool:
-        if not (self.arguments and self.arguments[-1].rstrip().endswith("}")):
-            return False
-        try:
-            from_json("".join(self.arguments))
-        except ValueError:
-            return False
-        return True
-
-    def whole(self) -> Json:
-        function = {"name": self.name, "arguments": "".join(self.arguments)}
-        return {"id": self.id, "function": function, "extra_content": self.extra_content}
-
-
-class _Calls:
-    """Joins fragments by index. Some servers give every call the index 0, or none, or no id."""
-
-    def __init__(self) -> None:
-        self.in_order: list[_Call] = []
-        self._latest: dict[tuple[int | None, str | None], _Call] = {}
-
-    def add(self, fragment: Json) -> None:
-        index, call_id = fragment.get("index"), fragment.get("id") or ""
-        function = fragment.get("function") or {}
-        name, arguments = function.get("name") or "", function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else to_json(arguments).decode()
-        call = self._latest.get((index, call_id)) or self._latest.get((index, None))
-        if call is None or _starts_another(call, call_id, name, arguments):
-            call = _Call()
-            self.in_order.append(call)
-        call.id, call.name = call.id or call_id, call.name or name
-        self._latest[index, None] = self._latest[index, call.id or None] = call
-        call.extra_content = fragment.get("extra_content") or call.extra_content
-        if arguments:
-            call.arguments.append(arguments)
-
-
-def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> bool:
-    if call_id and call.id and call_id != call.id:
-        return bool(name) or call.is_complete()
-    if not (name and call.name):
-        return False
-    return name != call.name or (arguments.lstrip().startswith("{") and call.is_complete())

@@ -1,7 +1,8 @@
-"""A `WireClient` for servers that refuse a `max_tokens` which they have no room for.
+"""A `WireClient` for servers that refuse a `max_tokens` which this conversation has no room for.
 
 Such a request is sent again without the limit. The server's own is then the lower one, so the
-caller's still holds, and a prompt that is too long by itself fails the second time.
+caller's still holds, and a prompt that is too long by itself fails the second time. A limit that
+no conversation could have is for the codec to learn.
 """
 
 import math
@@ -9,16 +10,18 @@ import re
 from dataclasses import dataclass
 
 from agentloop.client import Call, Steps
-from agentloop.errors import BadRequestError, ProviderError
+from agentloop.errors import BadRequestError, InsufficientCredits, ProviderError
 from agentloop.provider import ModelRequest
 from agentloop.retry import Retry, attempts
 from agentloop.wire import WireClient
+from agentloop_openai.lessons import MAX_TOKENS_FIELDS
 
 _NO_ROOM = (
-    r"max_\w*tokens.{0,60}(too large|cannot be greater|must be less|is \[1, )"
+    r"max_\w*tokens.{0,60}(too large|cannot be greater|exceed)|max_new_tokens|\(TPM\): Limit"
     r"|maximum context length.*[1-9]\d* (output tokens|in the (completion|output)|tokens for the)"
 )
-_WINDOW = r"(?:maximum context length (?:is|of) |max_model_len=(?:\w+=)?)(\d+)"
+# OpenRouter wants credit for the whole allowance before it starts.
+_AFFORDABLE = r"can only afford (\d{3,})"
 
 
 @dataclass
@@ -30,9 +33,7 @@ class _Refusal:
 
 
 class MaxTokensFallback(WireClient):
-    """Leaves out `max_tokens` once the server has said that it is more than can be given."""
-
-    _window: float = math.inf
+    """Lowers or leaves out `max_tokens` once the server has said that it cannot be given."""
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make one attempt, and a second one, which is logged, if only the limit was refused."""
@@ -40,23 +41,30 @@ class MaxTokensFallback(WireClient):
         refusal, send = call.state(self, _Refusal), super().exchange
         # A conversation that has only grown since a refusal has even less room now.
         may_fit = allowance < refusal.allowance or messages < refusal.messages
-        limited = allowance < self._window and may_fit
+        limit = request.max_tokens if may_fit else None
 
         def attempt() -> Steps:
-            sent = request if limited else request.model_copy(update={"max_tokens": None})
-            return send(sent, call)
+            unchanged = limit == request.max_tokens
+            return send(
+                request if unchanged else request.model_copy(update={"max_tokens": limit}), call
+            )
 
-        def without_limit(error: ProviderError) -> Retry | None:
-            nonlocal limited
+        def with_less(error: ProviderError) -> Retry | None:
+            nonlocal limit
+            affordable = re.search(_AFFORDABLE, str(error))
+            if isinstance(error, InsufficientCredits) and affordable and limit == allowance:
+                limit = int(affordable[1])
+                return Retry(attempt, 0.0) if limit < allowance else None
             if not isinstance(error, BadRequestError):
                 return None
             refusal.allowance = math.inf
-            no_room = error.phase == "status" and re.search(_NO_ROOM, str(error))
-            if not (no_room and limited and allowance):
+            if not (limit and self._sends_limit(request) and re.search(_NO_ROOM, str(error))):
                 return None
-            limited, refusal.allowance, refusal.messages = False, allowance, messages
-            if window := re.search(_WINDOW, str(error)):
-                self._window = int(window[1])
+            limit, refusal.allowance, refusal.messages = None, allowance, messages
             return Retry(attempt, 0.0)
 
-        return attempts(attempt(), without_limit, call)
+        return attempts(attempt(), with_less, call)
+
+    def _sends_limit(self, request: ModelRequest) -> bool:
+        settings = self.codec.encode_settings(self.codec.adapt(request), stream=False)
+        return any(name in settings for name in MAX_TOKENS_FIELDS)

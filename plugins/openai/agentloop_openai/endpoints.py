@@ -37,14 +37,16 @@ def find_endpoint(
     It reads `<PROVIDER>_BASE_URL` and `<PROVIDER>_API_KEY`. A provider with a `default_url` is a
     hosted one, and must have a key.
     """
+    own_hosts = (urlsplit(default_url).netloc,) if default_url else ()
     if is_sdk_client(settings.http_client):
         transport = SdkTransport(_openai_client(settings.http_client, provider), path)
-        return Endpoint(provider, transport.url), transport
+        return Endpoint(provider, transport.url, own_hosts=own_hosts), transport
     base = settings.url(f"{provider.upper()}_BASE_URL", default_url)
     key, headers = f"{provider.upper()}_API_KEY", {}
     if default_url or key in settings.env:
         headers["authorization"] = settings.secret(key).bearer()
-    return Endpoint(provider, api_url(base, path, versioned=versioned), headers, key), None
+    url = api_url(base, path, versioned=versioned)
+    return Endpoint(provider, url, headers, key, own_hosts=own_hosts), None
 
 
 def _openai_client(client: Any, provider: str) -> Any:

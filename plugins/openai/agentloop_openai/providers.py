@@ -1,14 +1,15 @@
 """The factories behind the providers `openai` and `compatible`."""
 
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from agentloop import Settings
 from agentloop.discovery import provider
 from agentloop.wire import WireClient
+from agentloop.wire.truncation import is_self_hosted
 from agentloop_openai.chat import ChatCodec
 from agentloop_openai.client import MaxTokensFallback
 from agentloop_openai.endpoints import CHAT_PATH, RESPONSES_PATH, find_endpoint
+from agentloop_openai.models import model_named
 from agentloop_openai.quirks import OPENAI, quirks_at
 from agentloop_openai.responses import HOSTED_TOOLS, ResponsesCodec
 
@@ -41,7 +42,7 @@ def openai(settings: Settings) -> WireClient:
     if transport is None:  # an SDK client has an account of its own
         account = {h: settings.env[v] for v, h in _ACCOUNT_HEADERS.items() if v in settings.env}
         endpoint = replace(endpoint, headers={**endpoint.headers, **account})
-    quirks = OPENAI._replace(may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url))
+    quirks = OPENAI._replace(may_cut_prompt=_checks_prompt(settings, "OPENAI", endpoint.url, model))
     if path == CHAT_PATH:
         return MaxTokensFallback(ChatCodec(model, quirks), endpoint, settings, transport)
     endpoint = replace(endpoint, hosted_tools=frozenset(HOSTED_TOOLS))
@@ -58,12 +59,16 @@ def openai(settings: Settings) -> WireClient:
 def compatible(settings: Settings) -> WireClient:
     """Another server, with or without a key."""
     endpoint, transport = find_endpoint(settings, "compatible")
-    checks = _checks_prompt(settings, "COMPATIBLE", endpoint.url)
+    model = settings.model or settings.require("COMPATIBLE_MODEL")
+    checks = _checks_prompt(settings, "COMPATIBLE", endpoint.url, model)
     quirks = quirks_at(endpoint.url)._replace(may_cut_prompt=checks)
-    codec = ChatCodec(settings.model or settings.require("COMPATIBLE_MODEL"), quirks)
-    return MaxTokensFallback(codec, endpoint, settings, transport)
+    return MaxTokensFallback(ChatCodec(model, quirks), endpoint, settings, transport)
 
 
-def _checks_prompt(settings: Settings, prefix: str, url: str) -> bool:
-    wanted = settings.choice(f"{prefix}_PROMPT_CHECK", ("on", "off"), "on") == "on"
-    return wanted and urlsplit(url).hostname != "api.openai.com"
+def _checks_prompt(settings: Settings, prefix: str, url: str, model: str) -> bool | None:
+    """Hosted services refuse a long prompt, also behind a local gateway, and never cut it."""
+    choice = settings.choice(f"{prefix}_PROMPT_CHECK", ("auto", "on", "off"), "auto")
+    if choice != "auto":
+        return choice == "on"
+    hosted = model_named(model).is_hosted or "Azure" in type(settings.http_client).__name__
+    return True if is_self_hosted(url) and not hosted else None

@@ -5,21 +5,21 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from agentloop.errors import ConfigurationError
-from agentloop.provider import HostedTool, ModelRequest
-from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart, ToolResultPart
+from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
+from agentloop.provider import HostedTool, ModelRequest, Usage
+from agentloop.transcript import DocumentPart, ImagePart, Message, Origin, TextPart, ToolResultPart
 from agentloop.wire import Decoded, Items, Json
-from agentloop.wire.truncation import check_prompt
 from agentloop_openai.codec import (
     OpenAIStyleCodec,
     approximate,
     arguments_text,
     hosted_options,
     refuse_media,
-    result_text,
     said_in,
 )
-from agentloop_openai.responses_reply import read_response
+from agentloop_openai.quirks import Quirks
+from agentloop_openai.responses_replay import StaleTurns, as_input
+from agentloop_openai.responses_reply import read_response, response_usage
 from agentloop_openai.responses_stream import ResponsesStream
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ class ResponsesCodec(OpenAIStyleCodec):
     history_field = "input"
     call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
+    def __init__(self, model: str, quirks: Quirks) -> None:
+        # This API also reads text, spreadsheets and office files.
+        super().__init__(model, quirks._replace(media=quirks.media._replace(document_types=None)))
+        self._stale = StaleTurns()
+
     def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
         """The fields that are set."""
         if request.stop_sequences:
@@ -48,19 +53,16 @@ class ResponsesCodec(OpenAIStyleCodec):
                 "OPENAI_API=completions."
             )
         fields: ResponseCreateParamsBase = {"model": self.model, "store": False}
-        if request.system:
-            fields["instructions"] = request.system
-        if request.max_tokens:
-            fields["max_output_tokens"] = request.max_tokens
         temperature, effort = self.tuning(request)
         if temperature is not None:
             fields["temperature"] = temperature
         if effort:
             fields["reasoning"] = {"effort": effort}
-            if self.reasons and effort != "none":
+            summaries = self.traits.reasons and "reasoning.summary" not in self.quirks.refused
+            if summaries and effort != "none":
                 fields["reasoning"] = {"effort": effort, "summary": "auto"}
         if output := request.output_schema:
-            schema, strict = self.constrained(output.json_schema)
+            schema, strict = self.constrained(output.name, output.json_schema)
             fields["text"] = {
                 "format": {
                     "type": "json_schema",
@@ -70,7 +72,10 @@ class ResponsesCodec(OpenAIStyleCodec):
                 }
             }
         self._add_tool_settings(request, fields)
-        return {**fields, "stream": True} if stream else {**fields}
+        limit = self.limit(request, "max_output_tokens")
+        settings = {**fields, **limit, **self.cache_settings(request)}
+        stream = stream or self.quirks.always_stream
+        return self.accepted({**settings, "stream": True} if stream else settings)
 
     def _add_tool_settings(self, request: ModelRequest, fields: ResponseCreateParamsBase) -> None:
         if choice := self.tool_choice(request):
@@ -78,7 +83,7 @@ class ResponsesCodec(OpenAIStyleCodec):
         if request.tools and request.parallel_tool_calls is not None:
             fields["parallel_tool_calls"] = request.parallel_tool_calls
         include = [HOSTED_TOOLS[t.kind] for t in request.hosted_tools if t.kind in HOSTED_TOOLS]
-        if self.reasons is not False:
+        if self.traits.reasons is not False:
             include.append("reasoning.encrypted_content")
         if include:
             fields["include"] = include
@@ -95,7 +100,7 @@ class ResponsesCodec(OpenAIStyleCodec):
         """Local tools, then hosted ones. `strict` is always stated, as its default is true."""
         tools: list[sdk.ToolParam] = []
         for tool in request.tools:
-            schema, strict = self.constrained(tool.parameters, tool.strict)
+            schema, strict = self.constrained(tool.name, tool.parameters, tool.strict)
             function: sdk.FunctionToolParam = {
                 "type": "function",
                 "name": tool.name,
@@ -106,6 +111,27 @@ class ResponsesCodec(OpenAIStyleCodec):
                 function["description"] = tool.description
             tools.append(function)
         return [*tools, *map(_hosted, request.hosted_tools)]
+
+    def encode_preamble(self, request: ModelRequest) -> Items:
+        """The system prompt. As `instructions`, newer models would put it outside the cache."""
+        role = "developer" if self.traits.is_openais else "system"
+        content = self.system_content(request, "input_text")
+        return [{"role": role, "content": content}] if content else []
+
+    def can_replay(self, origin: Origin) -> bool:
+        """Whether the server still knows what the turn refers to."""
+        return super().can_replay(origin) and origin not in self._stale
+
+    def replay(self, origin: Origin) -> Items:
+        """The output items, as far as the server takes them from a client."""
+        return [as_input(item, self.quirks.refused_in_history) for item in origin.raw]
+
+    def learn(self, error: ProviderError, request: ModelRequest) -> bool:
+        """Also stop referring to what the server has forgotten."""
+        refused = isinstance(error, BadRequestError)
+        if refused and self._stale.learn(str(error), request.messages):
+            return True
+        return super().learn(error, request)
 
     def encode_message(self, message: Message) -> Items:
         """Items without ids of their own, which would send the server looking for stored ones."""
@@ -124,7 +150,7 @@ class ResponsesCodec(OpenAIStyleCodec):
                     }
                 )
             return items
-        items += map(_result, message.tool_results)
+        items += [_result(each, self.result_text(each)) for each in message.tool_results]
         said = said_in(message)
         if len(said) == 1 and said[0].type == "text":
             items.append({"role": "user", "content": said[0].text})
@@ -136,10 +162,11 @@ class ResponsesCodec(OpenAIStyleCodec):
         """Read the output items."""
         if reply.get("error") or reply.get("status") == "failed":
             raise self.error({"error": reply.get("error") or "The response failed."})
-        decoded = read_response(reply, request)
-        if self.quirks.may_cut_prompt:
-            check_prompt(request, decoded.usage.input_tokens)
-        return decoded
+        return self.checked(read_response(reply, request), reply, request)
+
+    def usage(self, reply: Any) -> Usage | None:
+        """The usage of a response that gave no answer."""
+        return response_usage(reply, ()) if reply.get("usage") else None
 
     def stream_decoder(self) -> ResponsesStream:
         """A decoder for one stream."""
@@ -159,8 +186,7 @@ def _hosted(tool: HostedTool) -> sdk.ToolParam:
     return search
 
 
-def _result(result: ToolResultPart) -> sdk.ResponseInputItemParam:
-    text = result_text(result)
+def _result(result: ToolResultPart, text: str) -> sdk.ResponseInputItemParam:
     if not result.media:
         return {"type": "function_call_output", "call_id": result.call_id, "output": text}
     parts = [TextPart(text=text), *result.media] if text else result.media

@@ -2,60 +2,100 @@
 
 from collections.abc import Callable, Sequence
 
-from agentloop.provider import ModelRequest, StopReason
-from agentloop.transcript import HostedToolPart, Part, Source, TextPart, ThinkingPart
+from agentloop.provider import ModelRequest, StopReason, Usage
+from agentloop.transcript import (
+    HostedToolPart,
+    Message,
+    Part,
+    Source,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
 from agentloop.wire import Decoded, Json, safe_name, tool_call
 from agentloop_openai.codec import arguments_text
+from agentloop_openai.endings import is_normal, is_open, judge_ending
+from agentloop_openai.fragments import without_repeats
 from agentloop_openai.readings import read_citations, read_usage
+from agentloop_openai.responses_replay import containers, replayable
+from agentloop_openai.think_tags import split_thinking
 
-_STOP_REASONS = {
-    "completed": StopReason.END_TURN,  # ModelResponse makes it TOOL_USE if there is a call
-    "max_output_tokens": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-    "cancelled": StopReason.ERROR,
-}
+_UNFINISHED = ("incomplete", "in_progress", "queued")
+_BILLED = ("web_search_call", "file_search_call", "code_interpreter_call")
 
 
 def read_response(reply: Json, request: ModelRequest) -> Decoded:
     """Read a reply that did not fail."""
     content: list[Part] = []
     items: list[Json] = []
+    open_calls: list[ToolCallPart] = []
     seen: set[str] = set()
-    refused = unfinished = False
+    reason = (reply.get("incomplete_details") or {}).get("reason") or reply.get("status")
     # Remarks made on the way could spoil a typed answer, which is parsed from the turn's text.
     answered = request.output_schema and "final_answer" in [i.get("phase") for i in reply["output"]]
     for item in reply["output"]:
         if item["type"] == "function_call":
-            given = item.get("arguments")
+            given = without_repeats(item.get("arguments"))
             call = tool_call(item.get("call_id"), item.get("name"), given, seen)
-            unfinished = call.unparsed is not None or not given
+            open_calls += [call] if is_open(call, given) else []
             name, arguments = safe_name(call.tool_name), arguments_text(call, given)
             item = {**item, "call_id": call.id, "name": name, "arguments": arguments}
             content.append(call)
         elif item["type"] == "message":
-            refused = refused or any(piece["type"] == "refusal" for piece in item["content"])
-            texts = _texts(item)
+            first = not any(part.type == "text" for part in content)
+            texts = _texts(item, first=first, cut=not is_normal(reason))
             aside = answered and item.get("phase") == "commentary"
             content += [ThinkingPart(text=part.text) for part in texts] if aside else texts
         elif item["type"] in _READERS:
             content += _READERS[item["type"]](item)
         items.append(item)
-    usage = read_usage(reply.get("usage") or {}, "input_tokens", "output_tokens")
-    reason = (reply.get("incomplete_details") or {}).get("reason") or reply.get("status")
-    stop = StopReason.REFUSAL if refused else _STOP_REASONS.get(reason or "", StopReason.UNKNOWN)
-    if unfinished and request.max_tokens and usage.output_tokens >= request.max_tokens:
-        stop = StopReason.MAX_TOKENS  # llama-server reports a call that it cut as completed
-    elif seen and stop is StopReason.UNKNOWN and reply.get("status") == "incomplete":
-        stop = StopReason.ERROR  # or a call that may be half written would run
-    return Decoded(content, _replayable(items), stop, reason, usage, reply.get("model"))
+    usage = response_usage(reply, request.messages)
+    stop = _corrected(judge_ending(reason, content, open_calls, usage, request), reply, content)
+    return Decoded(content, replayable(items), stop, reason, usage, reply.get("model"))
 
 
-def _texts(message: Json) -> list[TextPart]:
-    return [
-        TextPart(text=text, citations=read_citations(piece.get("annotations")))
-        for piece in message["content"]
-        if (text := piece.get("text") or piece.get("refusal"))
-    ]
+def _corrected(stop: StopReason, reply: Json, content: Sequence[Part]) -> StopReason:
+    """The stop reason, with what the items and the status say beyond the reply's own reason."""
+    output = reply["output"]
+    pieces = [piece for item in output if item["type"] == "message" for piece in item["content"]]
+    if any(piece["type"] == "refusal" for piece in pieces):
+        return StopReason.REFUSAL
+    calls = [item for item in output if item["type"] == "function_call"]
+    unfinished = stop is StopReason.UNKNOWN and reply.get("status") in _UNFINISHED
+    if unfinished and (calls or not any(part.type == "text" for part in content)):
+        return StopReason.ERROR
+    if stop is StopReason.END_TURN and any(call.get("status") == "incomplete" for call in calls):
+        return StopReason.ERROR
+    return stop
+
+
+def response_usage(reply: Json, history: Sequence[Message]) -> Usage:
+    """The tokens, and the hosted calls that are billed. A container is billed when it is new."""
+    usage = read_usage(reply, "input_tokens", "output_tokens") or Usage(input_includes_cached=True)
+    output = reply.get("output") or ()
+    if not any(item["type"] in _BILLED for item in output):
+        return usage
+    searches = [item.get("action") or {} for item in output if item["type"] == "web_search_call"]
+    earlier = [item for message in history if message.origin for item in message.origin.raw]
+    billed = {
+        # Opening a page and finding in one are free.
+        "web_searches": sum(action.get("type", "search") == "search" for action in searches),
+        "file_searches": sum(item["type"] == "file_search_call" for item in output),
+        "code_executions": len(containers(output) - containers(earlier)),
+    }
+    return usage.model_copy(update={name: number for name, number in billed.items() if number})
+
+
+def _texts(message: Json, *, first: bool, cut: bool) -> list[TextPart | ThinkingPart]:
+    parts: list[TextPart | ThinkingPart] = []
+    for piece in message["content"]:
+        text = piece.get("text") or piece.get("refusal") or ""
+        if first and not parts:
+            thought, text = split_thinking(text, cut=cut)
+            parts += [ThinkingPart(text=thought)] if thought else []
+        if text:
+            parts.append(TextPart(text=text, citations=read_citations(piece.get("annotations"))))
+    return parts
 
 
 def _reasoning(item: Json) -> list[ThinkingPart]:
@@ -95,19 +135,3 @@ _READERS: dict[str, Callable[[Json], Sequence[Part]]] = {
     "web_search_call": _search,
     "code_interpreter_call": _code,
 }
-
-
-def _replayable(items: list[Json]) -> list[Json]:
-    """The API refuses reasoning with no item after it, and any that it would have to look up."""
-    while items and items[-1]["type"] == "reasoning":
-        items.pop()
-    kept = [
-        item
-        for item in items
-        if item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content")
-    ]
-    if len(kept) == len(items):
-        return items
-    # An item's id ties it to the reasoning that is now missing.
-    tied = ("message", "function_call")
-    return [{k: v for k, v in i.items() if k != "id" or i["type"] not in tied} for i in kept]

@@ -1,14 +1,14 @@
 """Takes the deltas from a Responses stream, whose last event holds the whole reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentloop.errors import ProviderError
 from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.wire import Json
+from agentloop_openai.think_tags import ThinkTags
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
-    "response.output_text.delta": TextDelta,
     "response.refusal.delta": TextDelta,
     "response.reasoning_summary_text.delta": ThinkingDelta,
     "response.reasoning_text.delta": ThinkingDelta,
@@ -24,10 +24,13 @@ class ResponsesStream:
         self._error = error
         self._done: list[Json] = []
         self._response: Json | None = None
+        self._tags = ThinkTags()
 
-    def feed(self, event: Any) -> tuple[TextDelta | ThinkingDelta, ...]:
+    def feed(self, event: Any) -> Sequence[TextDelta | ThinkingDelta]:
         """Take one event."""
         kind = event.get("type")
+        if kind == "response.output_text.delta":
+            return self._tags.feed(event["delta"] or "")
         if kind in _DELTAS:
             return (_DELTAS[kind](event["delta"]),) if event["delta"] else ()
         if kind == "response.output_item.done":
@@ -35,14 +38,19 @@ class ResponsesStream:
         elif kind in _ENDINGS:
             self._response = {"status": kind.removeprefix("response."), **event["response"]}
             self.ended = True
+            return self._tags.finish()
         elif kind == "error" or event.get("error"):
             raise self._error(event)
         return ()
 
     def reply(self) -> Json | None:
-        """The final response, with reasoning as it stood when each item was done."""
+        """The final response, with reasoning and calls as they stood when each item was done."""
         if self._response is None:
             return None
-        sealed = {i["id"]: i for i in self._done if i.get("id") and i.get("encrypted_content")}
+        whole = [
+            item for item in self._done if item.get("encrypted_content") or item.get("arguments")
+        ]
+        sealed = {(item["id"], item.get("call_id")): item for item in whole if item.get("id")}
         output = self._response.get("output") or self._done
-        return {**self._response, "output": [sealed.get(item.get("id"), item) for item in output]}
+        output = [sealed.get((item.get("id"), item.get("call_id")), item) for item in output]
+        return {**self._response, "output": output}

@@ -166,7 +166,11 @@ CHAT_SAMPLES: list[tuple[Any, Any]] = [
     (StopReason.REFUSAL, chat_reply(refusal="I will not.")),
     (StopReason.REFUSAL, chat_reply(_CALL, finish="content_filter")),
     (StopReason.ERROR, chat_reply(_CALL, finish="error")),
+    (StopReason.ERROR, chat_reply("He", finish="network_error")),
+    (StopReason.ERROR, chat_reply(_CALL, finish="something_new")),
+    (StopReason.REFUSAL, chat_reply("He", finish="sensitive")),
     (StopReason.UNKNOWN, chat_reply("Here.", finish="something_new")),
+    (errors.ContextLengthExceeded, chat_reply(_CALL, finish="model_context_window_exceeded")),
     (_CACHED, chat_reply("Here.", usage=_cached("prompt_tokens", "completion_tokens"))),
     *_FAILURES,
 ]

@@ -1,5 +1,6 @@
 """What particular servers demand, refuse or keep quiet about."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -92,10 +93,21 @@ def test_the_schema_is_in_the_prompt_and_no_grammar_shuts_out_tools(
         "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
         "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576).",
         "Please reduce the length of the messages or completion.",
+        "Your request exceeded model token limit: 262144 (requested: 300000)",
+        "This model's maximum prompt length is 131072 but the request contains 150000 tokens.",
+        "prompt too long; exceeded max context length by 70 tokens",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "prompt token count of 140000 exceeds the limit of 128000",
+        "invalid params, context window exceeds limit",
+        "Range of input length should be [1, 30720]",
+        "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+        "Input is too long for requested model.",
+        "Input tokens exceed the configured limit of 272000 tokens.",
+        "Prompt exceeds max length",
     ],
 )
 def test_an_overflow_without_a_code_is_known_by_its_words(agent, server, words):
-    server.add(Reply([{"error": {"code": 400, "message": words}}], 400))
+    server.default = Reply([{"error": {"code": 400, "message": words}}], 400)
     with pytest.raises(errors.ContextLengthExceeded):
         agent(server.url).run("Hello")
 
@@ -106,23 +118,18 @@ def test_a_loading_llama_server_is_waited_for(agent, server):
     assert agent(server.url).run("Hello") == "Here."
 
 
-@pytest.mark.parametrize(
-    ("words", "left_out"),
-    [
-        ("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", True),
-        ("`max_tokens` must be less than or equal to `8192`", True),
-        ("max_tokens is too large: 16000. This model supports at most 4096.", True),
-        ("Unsupported parameter: 'max_tokens' is not supported with this model.", False),
-    ],
-)
-def test_max_tokens_is_left_out_only_where_the_servers_limit_is_lower(
-    agent, server, words, left_out
-):
-    server.add(error_reply(400, words), error_reply(400, "Something else."))
-    with pytest.raises(errors.BadRequestError):
-        agent(server.url).run("Hello")
-    limits = [request.json.get("max_tokens") for request in server.requests]
-    assert limits == ([16000, None] if left_out else [16000])
+def test_gemini_gets_a_pdf_as_an_image_url(agent, server):
+    server.add(chat_reply("Read."))
+    agent(GEMINI).run(["Read.", PDF])
+    part = server.requests[0].json["messages"][0]["content"][1]
+    assert part == {"type": "image_url", "image_url": {"url": PDF.as_url()}}
+
+
+@pytest.mark.parametrize("url", [DEEPSEEK, "http://localhost:11434"])
+def test_a_tools_document_becomes_a_note_where_none_is_taken(agent, server, url):
+    server.add(chat_reply("3"))
+    agent(url).converse(foreign_round(PDF))
+    assert "is not shown" in server.requests[0].json["messages"][-1]["content"]
 
 
 def counted(tokens, *pieces, fingerprint=None):
@@ -145,6 +152,24 @@ def test_a_prompt_that_was_cut_silently_is_an_error(mode, agent, server, prompt)
         mode.run(agent(server.url), prompt)
     assert len(caught.value.transcript.messages) == len(server.requests) == 1
     assert mode.run(agent(server.url, env={"COMPATIBLE_PROMPT_CHECK": "off"}), prompt).text
+
+
+@pytest.mark.parametrize(
+    ("url", "model", "fingerprint", "check", "cut"),
+    [
+        ("https://shop.openai.azure.com/openai/v1", "prod", None, "auto", False),
+        ("http://localhost:4000", "azure/gpt-5.4", None, "auto", False),
+        ("https://llm.example/v1", "qwen3", "fp_ollama", "auto", True),
+        ("https://llm.example/v1", "qwen3", None, "on", True),
+        ("https://llm.example:8443/v1", "gpt-oss", None, "auto", True),
+    ],
+)
+def test_a_hosted_service_is_not_suspected_of_cutting_a_prompt(
+    agent, server, url, model, fingerprint, check, cut
+):
+    server.add(counted(512, "Here.", fingerprint=fingerprint))
+    with pytest.raises(errors.ContextLengthExceeded) if cut else nullcontext():
+        agent(url, model=model, env={"COMPATIBLE_PROMPT_CHECK": check}).run("word " * 3000)
 
 
 def test_a_cut_prompt_is_found_on_responses_too(agent, server):

@@ -17,7 +17,7 @@ class TestResponses(conformance.ProviderConformance):
 
 class TestChatCompletions(conformance.ProviderConformance):
     factory = openai
-    variables = OPENAI | {"OPENAI_API": "completions"}
+    variables = OPENAI | {"OPENAI_API": "completions", "OPENAI_MODEL": "gpt-5.4"}
     reply = chat_reply
     samples = CHAT_SAMPLES
 

@@ -37,7 +37,12 @@ FAILURES = {
 }
 STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 HOSTED = {"web_search_call": "web_search", "code_interpreter_call": "code_execution"}
-STOPS = {"stop": "end_turn", "completed": "end_turn", "length": "max_tokens"}
+STOPS = {
+    "stop": "end_turn",
+    "completed": "end_turn",
+    "complete": "end_turn",
+    "length": "max_tokens",
+}
 
 
 class Exchange(NamedTuple):
@@ -152,6 +157,8 @@ def expected_of_chat(exchange):
     thought = message.get("reasoning") or message.get("reasoning_content")
     if isinstance(text, list):
         thought, text = texts(text[0]["thinking"]), texts(text)
+    if text.startswith("<think>"):  # the SDK leaves these in the text
+        thought, _, text = map(str.lstrip, text.removeprefix("<think>").partition("</think>"))
     cached = (usage.get("prompt_tokens_details") or usage).get("cached_tokens")
     return {
         "whole": whole,

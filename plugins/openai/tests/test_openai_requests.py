@@ -3,7 +3,7 @@
 import pytest
 from agentloop_openai import compatible, openai
 from agentloop_openai.testing import chat_reply, responses_reply
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from scenes import add
 
 from agentloop import Settings, ToolError, Transcript, tool
@@ -27,6 +27,10 @@ class Trip(BaseModel):
     days: int = 1
 
 
+class Route(BaseModel):
+    name: str = Field(json_schema_extra={"pattern": "^(?!x)"})
+
+
 @pytest.fixture
 def sent(agent, server):
     """The body of an agent's first request."""
@@ -43,10 +47,9 @@ def test_responses_is_the_default_and_stores_nothing(sent, server):
     assert sent("responses", system="Be brief.", env={"OPENAI_PROJECT_ID": "proj_1"}) == {
         "model": "scripted",
         "store": False,
-        "instructions": "Be brief.",
         "max_output_tokens": 16000,
         "include": ["reasoning.encrypted_content"],
-        "input": [{"role": "user", "content": "Hello"}],
+        "input": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}],
     }
     assert server.requests[0].headers["openai-project"] == "proj_1"
     client = openai(Settings({"OPENAI_API_KEY": "key"}))
@@ -82,7 +85,10 @@ def test_a_base_url_is_taken_as_people_type_it(typed, used):
         ("gpt-6.2-sol", {"temperature": 0}, "temperature"),
         ("gpt-6.2-sol", {"reasoning_effort": "none"}, "reasoning_effort"),
         ("gpt-4.1", {"reasoning_effort": "low"}, "reasoning_effort"),
-        ("gpt-6-luna", {"cache": False}, "cache"),
+        ("gpt-6.2-sol", {"reasoning_effort": "minimal"}, "reasoning_effort"),
+        ("gpt-6.3-astra", {"reasoning_effort": "none"}, "reasoning_effort"),
+        ("gpt-6.1-sol", {"reasoning_effort": "none"}, "reasoning_effort"),
+        ("gpt-5.4", {"cache": False}, "cache"),
     ],
 )
 def test_tuning_that_the_model_refuses_is_left_out_with_a_warning(
@@ -112,23 +118,52 @@ def test_a_tool_is_strict_only_if_asked_and_possible(sent, api):
     def tight(a: int): ...
 
     @tool(strict=True)
-    def loose(a: int = 1): ...
+    def loose(a: dict[str, int]): ...
 
     offered = [each.get("function", each) for each in sent(api, [add, tight, loose])["tools"]]
     off = False if api == "responses" else None
     assert [each.get("strict") for each in offered] == [off, True, off]
     assert offered[1]["parameters"]["additionalProperties"] is False
-    assert offered[2]["parameters"] == loose.schema.parameters
+    assert offered[2]["parameters"]["properties"]["a"]["additionalProperties"] == {
+        "type": "integer"
+    }
 
 
 @both_apis
-@pytest.mark.parametrize(("output_type", "strict"), [(City, True), (Trip, False)])
+@pytest.mark.parametrize(("output_type", "strict"), [(City, True), (Trip, True), (Route, False)])
 def test_a_typed_result_uses_the_schema_mode(sent, api, output_type, strict):
     body = sent(api, [add], text='{"name": "Oslo"}', output_type=output_type)
     form = body["text"]["format"] if api == "responses" else body["response_format"]["json_schema"]
     assert form["strict"] is strict
     assert form["schema"]["properties"].keys() == output_type.model_fields.keys()
-    assert "JSON Schema" not in str(body)
+    assert len(body.get("input") or body["messages"]) == 1, "The schema needs no system prompt."
+
+
+@both_apis
+def test_the_system_prompt_leads_the_history_and_is_cached_by_itself(sent, api):
+    bodies = [
+        sent(api, model="gpt-6.2-sol", system=system, start=start)
+        for system, start in [("Be brief.", "One"), ("Be brief.", "Two"), ("Be long.", "One")]
+    ]
+    (part,) = (bodies[0].get("input") or bodies[0]["messages"])[0]["content"]
+    assert (part["text"], part["prompt_cache_breakpoint"]) == ("Be brief.", {"mode": "explicit"})
+    first, second, other = (body["prompt_cache_key"] for body in bodies)
+    assert first == second != other
+    assert not bodies[0].keys() & {"instructions", "prompt_cache_options"}
+
+
+@both_apis
+def test_the_cache_can_be_turned_off(sent, server, api):
+    options = ModelOptions(cache=False)
+    body = sent(api, model="gpt-6.2-sol", system="Be brief.", model_options=options)
+    assert body["prompt_cache_options"] == {"mode": "explicit"}
+    assert server.requests[0].body.count(b"prompt_cache") == 1
+
+
+def test_chat_offers_tools_only_as_the_model_takes_them(sent, agent):
+    assert sent("completions", [add], model="gpt-6-luna")["reasoning_effort"] == "none"
+    with pytest.raises(ConfigurationError, match="OPENAI_API=responses"):
+        agent("completions", [add], model="gpt-6.2-sol")
 
 
 def with_result(**fields):
@@ -164,7 +199,7 @@ def test_chat_sends_a_results_media_in_a_user_message_after_it(sent):
 
 
 def test_chat_refuses_a_document_by_url_before_sending(agent, server):
-    with pytest.raises(ConfigurationError, match="from_bytes"):
+    with pytest.raises(ConfigurationError, match="cannot fetch it by its URL"):
         agent("completions").run([DocumentPart(url="https://example.com/a.pdf")])
     assert not server.requests
 

@@ -5,12 +5,14 @@ from typing import Any
 from agentloop_openai import ChatCodec, Quirks
 from agentloop_openai.codec import approximate, hosted_options
 from agentloop_openai.failures import error_detail
+from agentloop_openai.readings import count
 
 from agentloop.errors import BadRequestError, ProviderError
 from agentloop.provider import HostedTool, ModelRequest, Usage
-from agentloop.transcript import HostedToolPart, Part, Source
+from agentloop.transcript import HostedToolPart, Message, Part, Source
 from agentloop.wire import Decoded, Items, Json, error_message
-from agentloop.wire.schemas import StrictRules
+from agentloop.wire.media import COMMON_IMAGES, MediaRules
+from agentloop.wire.schemas import SchemaRules, StrictRules
 
 HOSTED_TOOLS = {
     "web_search": ("allowed_domains", "blocked_domains", "max_uses", "location"),
@@ -19,15 +21,46 @@ HOSTED_TOOLS = {
 """Each kind, with its options."""
 
 # A request may reach any vendor, so it is strict only by rules that all of them share.
-_QUIRKS = Quirks(strict=StrictRules(), output="grammar", documents="file_or_url")
+_QUIRKS = Quirks(
+    strict=StrictRules(), output="grammar", documents="file_or_url", media=MediaRules(COMMON_IMAGES)
+)
+_CLAUDE_QUIRKS = _QUIRKS._replace(
+    media=MediaRules(
+        COMMON_IMAGES, max_files=100, many_images=(20, 2000), max_request_bytes=20_000_000
+    ),
+    schemas=SchemaRules(property_names=r"[A-Za-z0-9_.-]{1,64}"),
+)
 _MAX_HOSTED_CALLS = 1000
+# A marker finds an earlier cache entry only this many blocks back, and Bedrock counts every call
+# and result as one.
+_BLOCKS_LOOKED_BACK = 20
+_MAX_SYSTEM_PROMPTS = 4096
+
+
+class _Marked(Message):
+    """The message that ended the previous request, and is to have a cache marker again."""
 
 
 class OpenRouterCodec(ChatCodec):
     """Chat Completions, for one model or alias on OpenRouter."""
 
     def __init__(self, model: str) -> None:
-        super().__init__(model, _QUIRKS)
+        self._is_claude = "anthropic/" in model
+        super().__init__(model, _CLAUDE_QUIRKS if self._is_claude else _QUIRKS)
+        self._used_systems: set[int] = set()
+
+    def adapt(self, request: ModelRequest) -> ModelRequest:
+        """After a wide turn, single out the message at which the last cache entry ends."""
+        request = super().adapt(request)
+        if not self._caches(request):
+            return request
+        messages = request.messages
+        turn = next((n for n in reversed(range(len(messages))) if messages[n].role != "user"), 0)
+        if turn == 0 or sum(map(_blocks, messages[turn:])) < _BLOCKS_LOOKED_BACK:
+            return request
+        marked = _Marked.model_construct(**dict(messages[turn - 1]))
+        changed = (*messages[: turn - 1], marked, *messages[turn:])
+        return request.model_copy(update={"messages": changed})
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
         """The fields that are set."""
@@ -44,32 +77,49 @@ class OpenRouterCodec(ChatCodec):
         return [*super().encode_tools(request), *map(_hosted, request.hosted_tools)]
 
     def encode_preamble(self, request: ModelRequest) -> Items:
-        """The system message, marked so that other conversations can share its cache."""
-        return self.mark_last(super().encode_preamble(request), request)
+        """The system message, marked once it is likely to be used again."""
+        items = super().encode_preamble(request)
+        reused = request.cache is None and hash(request.system) in self._used_systems
+        return _with_marker(items) if reused or self._caches(request) else items
+
+    def encode_message(self, message: Message) -> Items:
+        """The items for a message, with a marker if `adapt` singled it out."""
+        items = super().encode_message(message)
+        return _with_marker(items) if isinstance(message, _Marked) else items
 
     def mark_last(self, items: Items, request: ModelRequest) -> Items:
-        """Mark the last part, by default where a Claude conversation is likely to go on."""
-        goes_on = bool(request.tools) or len(request.messages) > 1
-        wanted = "anthropic/" in self.model and goes_on if request.cache is None else request.cache
-        if not (wanted and items and (content := items[-1].get("content"))):
-            return items
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        marked = [*parts[:-1], {**parts[-1], "cache_control": {"type": "ephemeral"}}]
-        return [*items[:-1], {**items[-1], "content": marked}]
+        """Mark the last part."""
+        return _with_marker(items) if self._caches(request) else items
 
-    def without_cache(self) -> None:
-        """No markers are sent, which is all that a request can do."""
+    def _caches(self, request: ModelRequest) -> bool:
+        """By default, where a Claude conversation is likely to go on."""
+        goes_on = bool(request.tools) or len(request.messages) > 1
+        return self._is_claude and goes_on if request.cache is None else request.cache
+
+    def cache_settings(self, request: ModelRequest) -> Json:
+        """None: markers are all that a request can choose, and OpenRouter routes by the prompt."""
+        return {}
 
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
-        """Add the cost, and the hosted calls that the usage counts."""
-        decoded, usage = super().decode(reply, request), reply.get("usage") or {}
+        """Add the hosted calls that the usage counts."""
+        decoded = super().decode(reply, request)
+        if self._is_claude and request.system:
+            if len(self._used_systems) >= _MAX_SYSTEM_PROMPTS:
+                self._used_systems = set()
+            self._used_systems.add(hash(request.system))
+        hosted = _hosted_calls(reply.get("usage") or {}, decoded, request)
+        return decoded._replace(content=[*hosted, *decoded.content])
+
+    def usage(self, reply: Any) -> Usage | None:
+        """Add the cost and the searches."""
+        if (tokens := super().usage(reply)) is None:
+            return None
+        usage = reply["usage"]
         if (cost := usage.get("cost")) is not None and usage.get("is_byok"):
             # With the user's own key, `cost` is OpenRouter's fee and the vendor bills the rest.
             cost += (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
-        return decoded._replace(
-            content=[*_hosted_calls(usage, decoded, request), *decoded.content],
-            usage=Usage(**{**vars(decoded.usage), "cost_usd": cost}),
-        )
+        searches = count(_hosted_counts(usage), "web_search_requests")
+        return Usage(**{**vars(tokens), "cost_usd": cost, "web_searches": searches})
 
     def error(self, body: Any, status: int | None = None) -> ProviderError:
         """Classify by the metadata too, which holds the upstream host's own words."""
@@ -88,6 +138,27 @@ class OpenRouterCodec(ChatCodec):
         return error
 
 
+def _with_marker(items: Items) -> Items:
+    """The items, with a marker on the last part that holds anything."""
+    place = next((n for n in reversed(range(len(items))) if items[n].get("content")), None)
+    if place is None:
+        return items
+    content = items[place]["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    marked = [*parts[:-1], {**parts[-1], "cache_control": {"type": "ephemeral"}}]
+    return [*items[:place], {**items[place], "content": marked}, *items[place + 1 :]]
+
+
+def _blocks(message: Message) -> int:
+    """A result's files follow it as blocks of their own, after a label."""
+    files = [len(result.media) + 1 for result in message.tool_results if result.media]
+    return len(message.content) + sum(files)
+
+
+def _hosted_counts(usage: Json) -> Json:
+    return usage.get("server_tool_use_details") or usage.get("server_tool_use") or {}
+
+
 def _hosted(tool: HostedTool) -> Json:
     parameters = dict(hosted_options(tool, HOSTED_TOOLS[tool.kind]))
     if "location" in parameters:
@@ -100,8 +171,8 @@ def _hosted(tool: HostedTool) -> Json:
 
 def _hosted_calls(usage: Json, decoded: Decoded, request: ModelRequest) -> list[Part]:
     """OpenRouter gives only their number, so the last one is credited with all that is cited."""
-    counts = usage.get("server_tool_use_details") or usage.get("server_tool_use") or {}
-    searches = counts.get("web_search_requests") or 0
+    counts = _hosted_counts(usage)
+    searches = count(counts, "web_search_requests") or 0
     kinds = ["web_search"] * min(searches, _MAX_HOSTED_CALLS)
     if any(tool.kind == "web_fetch" for tool in request.hosted_tools):
         others = (counts.get("tool_calls_executed") or 0) - searches

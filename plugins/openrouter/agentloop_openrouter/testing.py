@@ -22,6 +22,7 @@ SAMPLES: list[tuple[Any, Any]] = [
         chat_reply("Here.", usage={**USAGE, **_OWN_KEY}),
     ),
     (HostedTool(kind="web_search"), chat_reply("At six.", usage=_SEARCHED)),
+    (Usage(input_tokens=10, output_tokens=5, web_searches=1), chat_reply("Six.", usage=_SEARCHED)),
     (HostedTool(kind="web_fetch"), chat_reply("At six.", usage=_FETCHED)),
     (errors.InsufficientCredits, error_reply(402, code=402)),
     (errors.RateLimited, error_reply(200, code=429)),

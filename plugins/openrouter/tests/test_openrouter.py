@@ -106,3 +106,38 @@ def test_an_error_gives_the_upstream_words_and_obeys_advice_not_to_retry(run, se
     with pytest.raises(errors.ProviderUnavailable, match="Acme: Retired"):
         run()
     assert len(server.requests) == 1
+
+
+def marked(request):
+    return [n for n, each in enumerate(request.json["messages"]) if "cache_control" in str(each)]
+
+
+def test_a_wide_turn_also_marks_the_end_of_the_request_before_it(run, server):
+    wide = chat_reply(*(call("add", a=n, b=1) for n in range(12)))
+    server.add(wide, chat_reply(call("add", a=1, b=2)), chat_reply("3"))
+    run([add], system="Be brief.")
+    assert list(map(marked, server.requests)) == [[0, 1], [0, 1, 14], [0, 16]]
+
+
+def test_a_system_prompt_is_marked_once_it_is_used_again(server):
+    server.default = chat_reply("Here.")
+    env = {"OPENROUTER_BASE_URL": server.url, "OPENROUTER_API_KEY": "key"}
+    with Agent.from_env(env, model="openrouter", system="Be brief.") as agent:
+        agent.run("One")
+        agent.run("Two")
+    assert list(map(marked, server.requests)) == [[], [0]]
+
+
+@pytest.mark.parametrize("model", ["~anthropic/claude-sonnet-latest", "openai/gpt-6.2-sol"])
+def test_a_model_that_always_reasons_is_not_told_to_stop(run, server, model):
+    server.add(chat_reply("Here."))
+    with pytest.warns(errors.OptionIgnored):
+        run(model=model, reasoning_effort="none")
+    assert "reasoning" not in server.requests[0].json
+
+
+def test_a_limit_is_learned_from_the_upstream_words(run, server):
+    metadata = {"raw": '{"message": "Range of max_tokens should be [1, 8192]"}'}
+    server.add(error_reply(400, "Provider returned error", metadata=metadata), chat_reply("Here."))
+    run()
+    assert server.requests[1].json["max_tokens"] == 8192

@@ -46,7 +46,9 @@ def modal(settings: Settings) -> WireClient:
     if "MODAL_API_KEY" in settings.env:
         keys = f"MODAL_API_KEY, {keys}" if headers else "MODAL_API_KEY"
         headers["authorization"] = settings.secret("MODAL_API_KEY").bearer()
-    endpoint = Endpoint("modal", url, headers, keys, cold_start_seconds=COLD_START_SECONDS)
+    endpoint = Endpoint(
+        "modal", url, headers, keys, cold_start_seconds=COLD_START_SECONDS, own_hosts=()
+    )
     codec = ChatCodec(settings.model or settings.require("MODAL_ENDPOINT_MODEL"), _QUIRKS)
     return MaxTokensFallback(codec, endpoint, settings)
 

@@ -1,0 +1,124 @@
+"""Joins the fragments of streamed tool calls, however a server splits, repeats or pre-fills them.
+
+The API says that `index` tells calls apart. Some servers give every call the index 0, or none, or
+each fragment a new one, and they treat ids in the same ways. Where two readings remain, fragments
+are joined: a wrong join is refused as a bad call, while a wrong split runs a tool.
+"""
+
+from pydantic_core import from_json, to_json
+
+from agentloop.wire import Json, join_arguments
+
+_EMPTY = "{}"
+
+
+class StreamedCall:
+    """One call, as far as it has arrived."""
+
+    def __init__(self) -> None:
+        self.id = self.name = ""
+        self.pieces: list[str] = []
+        self.prefilled = False
+        self.extra_content: Json | None = None
+
+    def add_name(self, name: str) -> None:
+        """Take a repeat of the name, a longer form of it, or its next piece."""
+        self.name = name if name.startswith(self.name) else self.name + name
+
+    def is_closed(self) -> bool:
+        """Whether its arguments are a whole object."""
+        if not (self.pieces and self.pieces[-1].rstrip().endswith("}")):
+            return False
+        return _is_object(self._text())
+
+    def whole(self) -> Json:
+        """The call as a plain reply would hold it."""
+        function = {"name": self.name, "arguments": self._text()}
+        return {"id": self.id, "function": function, "extra_content": self.extra_content}
+
+    def _text(self) -> str:
+        # Some servers break off, and then send the whole of the arguments in the last fragment.
+        *earlier, last = self.pieces or [""]
+        restarted = last.startswith("".join(earlier)) and not _is_object("".join(self.pieces))
+        return join_arguments([last] if restarted else self.pieces)
+
+
+class CallJoiner:
+    """Sorts the fragments of one reply into `calls`."""
+
+    def __init__(self) -> None:
+        self.calls: list[StreamedCall] = []
+        self._latest: dict[tuple[int | None, str | None], StreamedCall] = {}
+
+    def add(self, fragment: Json) -> tuple[StreamedCall, str] | None:
+        """Take a fragment. Returns its call and the text that it adds to the arguments, if any."""
+        index, call_id = fragment.get("index"), fragment.get("id") or ""
+        function = fragment.get("function") or {}
+        name, text = function.get("name") or "", function.get("arguments")
+        if not isinstance(text, str):
+            text = "" if text is None else to_json(text).decode()
+        call = self._latest.get((index, call_id)) or self._latest.get((index, None))
+        if call is None and self.calls and _runs_on(self.calls[-1], call_id, name, text):
+            call = self.calls[-1]
+        if call is None or _starts_another(call, call_id, name, text):
+            self.calls.append(call := StreamedCall())
+        call.id = call.id or call_id
+        self._latest[index, None] = self._latest[index, call_id or None] = call
+        call.extra_content = fragment.get("extra_content") or call.extra_content
+        if name:
+            call.add_name(name)
+        if name and text.strip() == _EMPTY and not call.pieces:
+            call.prefilled = True  # the real arguments may follow
+        elif text:
+            repeats = _opens(text) and call.is_closed()
+            call.pieces.append(text)
+            return None if repeats else (call, text)
+        return None
+
+    def whole(self) -> list[Json]:
+        """The calls, without the empty entries that some servers pad a stream with."""
+        return [call.whole() for call in self.calls if call.name or call.pieces]
+
+
+def _runs_on(last: StreamedCall, call_id: str, name: str, text: str) -> bool:
+    """Whether a fragment at a new index is more of the last call."""
+    if name:
+        return name == last.name and _is_midway(last, text)
+    return call_id in ("", last.id) and not last.is_closed()
+
+
+def _starts_another(call: StreamedCall, call_id: str, name: str, text: str) -> bool:
+    if call_id and call.id and call_id != call.id:
+        if name:
+            return name != call.name or not _is_midway(call, text)
+        return _opens(text) and call.is_closed()
+    if not (name and call.name):
+        return False
+    if not call.id:  # nothing but a finished call says that the next one has begun
+        return (call.prefilled and not call.pieces) or call.is_closed()
+    if name != call.name:
+        return bool(call.pieces or (call.prefilled and call_id))
+    # One id for two calls of a tool shows in their different arguments.
+    if not (_is_object(text) and text.strip() != _EMPTY and call.is_closed()):
+        return False
+    return bool(from_json(text) != from_json(call.whole()["function"]["arguments"]))
+
+
+def _is_midway(call: StreamedCall, text: str) -> bool:
+    return bool(call.pieces and text) and not _opens(text) and not call.is_closed()
+
+
+def _opens(text: str) -> bool:
+    return text.lstrip().startswith("{")
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return _opens(text) and isinstance(from_json(text), dict)
+    except ValueError:
+        return False
+
+
+def without_repeats(arguments: object) -> object:
+    """A plain reply's arguments, which a gateway may have joined from repeated fragments."""
+    return join_arguments([arguments]) if isinstance(arguments, str) else arguments
