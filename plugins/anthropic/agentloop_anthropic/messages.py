@@ -41,6 +41,7 @@ class MessagesCodec(Codec):
         cloud: Whether a cloud hosts the model. It is then Claude under any name, and the cache
             marker goes on a block, because not every cloud takes one on the request.
         betas: The transport's own `anthropic-beta` header, which ours must repeat.
+        self_hosted: Whether the server may be one that cuts a prompt silently, as Ollama does.
     """
 
     api = "messages"
@@ -48,11 +49,18 @@ class MessagesCodec(Codec):
     schemas = blocks.SCHEMAS
 
     def __init__(
-        self, model: str, provider: str = "anthropic", *, cloud: bool = False, betas: str = ""
+        self,
+        model: str,
+        provider: str = "anthropic",
+        *,
+        cloud: bool = False,
+        betas: str = "",
+        self_hosted: bool = False,
     ) -> None:
         super().__init__(model)
         self._author, self._betas = (provider, self.api, model), betas
         self._traits = traits_of(model, surely_claude=cloud)
+        self._may_cut_prompts = self_hosted and not self._traits.is_claude
         self._lessons = Lessons(refused={Feature.REQUEST_MARKER} if cloud else set())
         self.media = blocks.CLAUDE_MEDIA if self._traits.is_claude else blocks.ANY_MEDIA
 
@@ -251,8 +259,8 @@ class MessagesCodec(Codec):
         """Read a reply."""
         if reply.get("error"):
             raise self.error(reply)
-        decoded = replies.decode(reply, request)
-        if not self._traits.is_claude:  # Ollama cuts a long prompt without saying so
+        decoded = replies.decode(reply, request, think_tags=not self._traits.is_claude)
+        if self._may_cut_prompts:
             check_prompt(request, decoded.usage.total_input_tokens)
         return decoded
 
@@ -262,7 +270,7 @@ class MessagesCodec(Codec):
 
     def stream_decoder(self) -> MessagesStream:
         """A decoder for one stream."""
-        return MessagesStream()
+        return MessagesStream(think_tags=not self._traits.is_claude)
 
     def error(self, body: Any, status: int | None = None) -> ProviderError:
         """Classify by code and type, and else by status."""

@@ -8,6 +8,7 @@ from agentloop.errors import ConfigurationError
 from agentloop.wire import Endpoint, WireClient
 from agentloop.wire.http.sdk import SdkTransport, is_sdk_client
 from agentloop.wire.media import MediaRules
+from agentloop.wire.truncation import is_self_hosted
 from agentloop_anthropic.blocks import CLAUDE_MEDIA
 from agentloop_anthropic.hosted import KINDS
 from agentloop_anthropic.messages import MessagesCodec
@@ -66,7 +67,7 @@ def anthropic(settings: Settings) -> WireClient:
     url = f"{base.removesuffix(PATH).removesuffix('/v1')}{PATH}{mark}{query}"
     headers = {"authorization": settings.secret(KEY).bearer(), "anthropic-version": API_VERSION}
     endpoint = Endpoint("anthropic", url, headers, KEY, KINDS, own_hosts=OWN_HOSTS)
-    return WireClient(MessagesCodec(model), endpoint, settings)
+    return WireClient(MessagesCodec(model, self_hosted=is_self_hosted(url)), endpoint, settings)
 
 
 def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
@@ -90,7 +91,12 @@ def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
         own_hosts=OWN_HOSTS,
     )
     headers = {name.lower(): v for name, v in client.default_headers.items() if isinstance(v, str)}
-    codec = MessagesCodec(model, cloud=bool(cloud), betas=headers.get("anthropic-beta", ""))
+    codec = MessagesCodec(
+        model,
+        cloud=bool(cloud),
+        betas=headers.get("anthropic-beta", ""),
+        self_hosted=is_self_hosted(transport.url),
+    )
     if cloud:
         codec.media = _CLOUDS[cloud].media
     return WireClient(codec, endpoint, settings, transport)

@@ -4,6 +4,8 @@ from agentloop.errors import ContextLengthExceeded, ResponseInvalid
 from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import Citation, HostedToolPart, Part, Source, TextPart, ThinkingPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
+from agentloop.wire.text_calls import with_call_in_text_failed
+from agentloop.wire.think_tags import split_thinking
 from agentloop_anthropic import hosted
 from agentloop_anthropic.models import traits_of
 from agentloop_anthropic.replay import THINKING
@@ -37,8 +39,8 @@ _ENDS_IN_CALLS = ("tool_use", "tool_calls")
 _NO_CALL_RUNS = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.ERROR)
 
 
-def decode(reply: Json, request: ModelRequest) -> Decoded:
-    """Read a reply that reports no failure."""
+def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
+    """Read a reply that reports no failure. With `think_tags`, its text may open with those."""
     reason = reply.get("stop_reason")
     if reason == "model_context_window_exceeded":
         raise ContextLengthExceeded(f"The reply filled the model's context window ({reason}).")
@@ -48,7 +50,10 @@ def decode(reply: Json, request: ModelRequest) -> Decoded:
     reader = _Reader(request)
     for block in reply["content"]:
         reader.read(block)
-    blocks = reader.blocks
+    stop = _STOP_REASONS.get(reason, StopReason.UNKNOWN)
+    parts, blocks = reader.parts, reader.blocks
+    if think_tags:
+        parts = _with_thinking_apart(parts, cut=stop in _NO_CALL_RUNS)
     while blocks and blocks[-1]["type"] in THINKING:  # the API refuses a turn that ends so
         blocks.pop()
     state = {
@@ -56,15 +61,30 @@ def decode(reply: Json, request: ModelRequest) -> Decoded:
         "unpaired": bool(hosted.unpaired(blocks)),
         "bound": traits_of(reply.get("model") or "").bound,
     }
-    return Decoded(
-        reader.parts,
+    decoded = Decoded(
+        parts,
         [{"role": "assistant", "content": blocks}],
-        _STOP_REASONS.get(reason, StopReason.UNKNOWN),
+        stop,
         reason,
         read_usage(reply.get("usage")),
         reply.get("model"),
         {name: value for name, value in state.items() if value},
     )
+    decoded = with_call_in_text_failed(decoded, request)
+    for call in decoded.content[len(parts) :]:
+        if call.type == "tool_call":  # its error result needs a block to answer
+            blocks.append({"type": "tool_use", "id": call.id, "name": call.tool_name, "input": {}})
+    return decoded
+
+
+def _with_thinking_apart(parts: list[Part], *, cut: bool) -> list[Part]:
+    for place, part in enumerate(parts):
+        if part.type == "text":
+            thought, text = split_thinking(part.text, cut=cut)
+            split: list[Part] = [ThinkingPart(text=thought)] if thought else []
+            split += [part.model_copy(update={"text": text})] if text else []
+            return [*parts[:place], *split, *parts[place + 1 :]]
+    return parts
 
 
 def _check_calls_are_whole(blocks: list[Json], reason: str | None, request: ModelRequest) -> None:

@@ -6,6 +6,7 @@ from agentloop.errors import ResponseInvalid
 from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.provider import Usage
 from agentloop.wire import Json, join_arguments
+from agentloop.wire.think_tags import ThinkTags
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.usage import read_usage
 
@@ -73,8 +74,9 @@ class _Block:
 class MessagesStream:
     """A `StreamDecoder`. Only `message_stop`, or a stop reason and `[DONE]`, end a whole reply."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, think_tags: bool = False) -> None:
         self.ended = False
+        self._tags = ThinkTags() if think_tags else None
         self.usage: Usage | None = None
         self._stopped = False
         self._top: Json = {}
@@ -84,6 +86,17 @@ class MessagesStream:
 
     def feed(self, event: Any) -> Deltas:
         """Take one event."""
+        deltas = self._read(event)
+        if self._tags is None:
+            return deltas
+        shown: list[TextDelta | ThinkingDelta] = []
+        for delta in deltas:
+            shown += self._tags.feed(delta.text) if isinstance(delta, TextDelta) else [delta]
+        if event.get("type") in ("content_block_stop", "message_delta", "message_stop"):
+            shown += self._tags.finish()
+        return tuple(shown)
+
+    def _read(self, event: Json) -> Deltas:
         kind = event.get("type")
         if kind == "content_block_delta":
             return self._at_index[event.get("index")].add(event["delta"])

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from agentloop import HostedTool
 from agentloop.errors import ProviderError, ResponseInvalid
+from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.provider import ModelRequest, Usage
 from agentloop.testing import Reply
 from agentloop.transcript import ImagePart, Message, ThinkingPart, ToolCallPart, ToolResultPart
@@ -153,6 +154,39 @@ def test_a_failed_tools_image_is_sent_without_the_error_flag(server, claude):
     assert "is_error" not in block
     assert block["content"][0] == text("The tool failed. No button.")
     assert block["content"][1]["type"] == "image"
+
+
+@pytest.mark.parametrize(
+    ("model", "thought", "said"),
+    [("qwen3", "Hm {.", "Six <"), ("claude-opus-5", "", "<think>Hm {.</think>\nSix <")],
+)
+def test_another_models_think_tags_are_thinking(server, claude, model, thought, said):
+    server.add(messages_reply("<think>Hm {.</think>\nSix <"))
+    with claude(model=model).client.stream(ASK) as stream:
+        deltas = list(stream)
+    assert "".join(d.text for d in deltas if isinstance(d, TextDelta)) == stream.result.text == said
+    thoughts = [part.text for part in stream.result.content if part.type == "thinking"]
+    assert "".join(d.text for d in deltas if isinstance(d, ThinkingDelta)) == thought
+    assert "".join(thoughts) == thought
+
+
+def test_a_call_written_as_text_is_never_the_answer(server, claude, clear):
+    server.default = messages_reply('<tool_call>{"name": "clear_shelf"}</tool_call>')
+    with pytest.raises(ResponseInvalid, match="tool parser"):
+        claude([clear], model="qwen3", env=ONCE).run("Go")
+    _, turn, answer = server.requests[1].json["messages"]
+    assert turn["content"][-1]["id"] == answer["content"][0]["tool_use_id"]
+    assert (answer["content"][0]["is_error"], clear.cleared) == (True, [])
+
+
+def test_a_hosted_services_low_count_is_no_sign_of_a_cut_prompt(claude):
+    client = next(
+        claude(model="glm", env={"ANTHROPIC_BASE_URL": "https://a.example"}).client.members()
+    )
+    request = ModelRequest(messages=[Message.from_prompt("one more word " * 3000)])
+    reply = {"content": [text("Hi")], "stop_reason": "end_turn", "usage": {"input_tokens": 2048}}
+    response = client.decode(reply, request)
+    assert (response.text, response.usage.host) == ("Hi", "a.example")
 
 
 class Answer(BaseModel):
