@@ -37,7 +37,8 @@ class Connection:
     headers: Mapping[str, str] = {}
 
     def __init__(self, kind: type[Any], network: Network) -> None:
-        limits = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
+        # With a cap of one, a response that a wrapper of httpx leaves open would block the next.
+        limits = httpx.Limits(max_keepalive_connections=1, keepalive_expiry=IDLE_SECONDS)
         self.transport = kind(verify=network.tls, proxy=network.proxy, limits=limits)
         self.idle_since = 0.0
         self.interrupted = False
