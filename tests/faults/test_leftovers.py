@@ -1,6 +1,8 @@
 """However a program ends its use of an agent, no socket, busy thread or warning is left."""
 
 import _thread
+import asyncio
+import gc
 import subprocess
 import sys
 import threading
@@ -118,6 +120,23 @@ def test_an_interrupted_sync_call_closes_its_connection_at_once(own, silence):
     own.server.add(interrupt)
     with pytest.raises(KeyboardInterrupt):
         own.agent().run("Hello")
+    own.wait_until(lambda: not own.server.open_connections)
+
+
+def test_a_run_that_is_cancelled_at_any_step_of_connecting_leaves_nothing(own):
+    async def cancel_after(steps):
+        run = asyncio.create_task(agent.arun("Hello"))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        run.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await run
+
+    own.server.default, agent = Reply(raw=True, end="hang"), own.agent()
+    for steps in range(30):
+        asyncio.run(cancel_after(steps))
+    gc.collect()  # a socket that was left to it warns, which fails the test
+    assert own.server.connections
     own.wait_until(lambda: not own.server.open_connections)
 
 
