@@ -39,6 +39,7 @@ nav:
       - guides/staying-up.md
       - guides/hosted-tools.md
       - guides/mcp.md
+      - guides/mcp-config.md
       - guides/observability.md
       - guides/testing.md
       - guides/console.md

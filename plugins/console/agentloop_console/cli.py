@@ -72,6 +72,7 @@ FILE = click.Path(exists=True, dir_okay=False)
 
 prompt = click.argument("prompt", nargs=-1)
 conversation = click.argument("id", shell_complete=_ids)
+mcp_config = click.argument("config", type=FILE)
 json = click.option("--json", is_flag=True, help="Print JSON.")
 schema = click.option("--schema", type=FILE, help="Answer in JSON that fits this JSON Schema.")
 fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with ID.")
@@ -86,7 +87,7 @@ agent = _together(
     ),
     click.option("--system", "-s", help="The system prompt."),
     _files("--tools", "-t", help="Offer the functions of this Python file. Repeatable."),
-    _files("--mcp", help="Offer the tools of the servers in this mcpServers JSON. Repeatable."),
+    _files("--mcp", help="Offer the tools of the servers in this MCP config. Repeatable."),
     click.option(
         "--ask",
         metavar="TOOL",
@@ -204,6 +205,23 @@ def report(**options: Any) -> None:
 def plugins(**options: Any) -> None:
     """List installed providers, hosted tools and hooks."""
     _perform("plugins", "plugins", options)
+
+
+@main.command()
+@_together(mcp_config, click.argument("server"))
+def sign_in(**options: Any) -> None:
+    """Sign in to an MCP server, in the browser.
+
+    SERVER is its name in the MCP config CONFIG. Later runs, and your own programs, use its tokens.
+    """
+    _perform("mcp", "sign_in", options)
+
+
+@main.command()
+@_together(mcp_config, click.argument("server"))
+def sign_out(**options: Any) -> None:
+    """Erase your tokens for an MCP server."""
+    _perform("mcp", "sign_out", options)
 
 
 @main.command()

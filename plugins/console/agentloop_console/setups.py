@@ -13,6 +13,7 @@ from agentloop.errors import ConfigurationError
 from agentloop.record import Json, Record, Text
 from agentloop.store import Store
 from agentloop.tools import AnyTool, by_name
+from agentloop_console import mcp
 from agentloop_console.inputs import read_env, read_tools
 from agentloop_console.terminal import note, one_line
 
@@ -69,11 +70,12 @@ class Setup(Record):
         self._enter_folder()
         hosted = [discovery.load("hosted_tools", name)() for name in dict.fromkeys(self.hosted)]
         hooks = self._hooks()
+        servers = [stack.enter_context(mcp.servers_of(path)) for path in dict.fromkeys(self.mcp)]
         agent = Agent.from_env(
             os.environ,
-            [*self._tools(stack), *hosted],
+            [*self._tools(servers), *hosted],
             model=self.model,
-            system=self.system,
+            system=mcp.with_instructions(self.system, servers),
             hooks=hooks,
             store=store,
             spend_limit=SpendLimit(tokens=self.spend_tokens, usd=self.spend_usd),
@@ -85,10 +87,9 @@ class Setup(Record):
             raise _not_installed("--spend-usd", "prices")
         return agent
 
-    def _tools(self, stack: ExitStack) -> list[AnyTool]:
+    def _tools(self, servers: list[Any]) -> list[AnyTool]:
         functions = [each for path in dict.fromkeys(self.tools) for each in read_tools(path)]
-        for path in dict.fromkeys(self.mcp):
-            functions += stack.enter_context(_mcp_servers(path)).tools
+        functions += [each for opened in servers for each in opened.tools]
         tools = by_name(functions)
         for pattern in self.ask:
             if not (names := fnmatch.filter(tools, pattern.strip())):
@@ -120,14 +121,6 @@ class Setup(Record):
 def _digest(path: str) -> str:
     """A pipe, as from `<(...)`, can be read only once, so it has none."""
     return hashlib.sha256(Path(path).read_bytes()).hexdigest() if os.path.isfile(path) else ""
-
-
-def _mcp_servers(path: str) -> Any:
-    try:
-        from agentloop_mcp import MCPServers
-    except ModuleNotFoundError:
-        raise _not_installed("--mcp", "mcp") from None
-    return MCPServers(path)
 
 
 def _not_installed(option: str, extra: str) -> ConfigurationError:

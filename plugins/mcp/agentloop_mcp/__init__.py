@@ -1,5 +1,17 @@
-"""The tools of MCP servers as ordinary agentloop tools."""
+"""The tools, resources and prompts of MCP servers, for agentloop."""
 
-from agentloop_mcp.servers import MCPServers, ServerUnavailable
+from agentloop_mcp.errors import RequestFailed, ServerUnavailable
+from agentloop_mcp.handle import ServerHandle
+from agentloop_mcp.questions import Question, TextForm
+from agentloop_mcp.servers import MCPServers, sign_in, sign_out
 
-__all__ = ["MCPServers", "ServerUnavailable"]
+__all__ = [
+    "MCPServers",
+    "Question",
+    "RequestFailed",
+    "ServerHandle",
+    "ServerUnavailable",
+    "TextForm",
+    "sign_in",
+    "sign_out",
+]

@@ -1,11 +1,11 @@
-"""Reads the `mcpServers` JSON of editors. No message here repeats a value, which may be secret."""
+"""The servers of a config, checked. No message here repeats a value, which may be secret."""
 
 import json
+import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,38 +16,30 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveFloat,
     StringConstraints,
     ValidationError,
     model_validator,
 )
 
 from agentloop.errors import ConfigurationError, describe
-from agentloop.record import Json, Record
+from agentloop.record import Record
 from agentloop.secret import scrub
+from agentloop_mcp import config_files, dialects
+from agentloop_mcp.placeholders import Placeholders
+
+logger = logging.getLogger("agentloop.mcp")
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
-# Other editors' words for our keys, and for our transports.
-_KEYS = {
-    "serverUrl": "url",
-    "httpUrl": "url",
-    "transport": "type",
-    "transportType": "type",
-    "disabledTools": "excludeTools",
-}
-_TRANSPORTS = {"streamablehttp": "http", "remote": "http", "local": "stdio"}
-
-_STRING = r'("(?:\\.|[^"\\\n])*+"?)'
-_COMMENT = re.compile(_STRING + r"|//.*|/\*[\s\S]*?(?:\*/|\Z)")
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
-_VARIABLE = re.compile(r"\$\{(?:env:)?((?:input:)?[\w-]+)(?::-([^{}]*))?\}")
+_TRANSPORTS = {"streamablehttp": "http", "remote": None, "local": "stdio"}
 
 
 def _spelled(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
-def _transport(name: object) -> str:
+def _transport(name: object) -> str | None:
     word = re.sub(r"[\s_-]", "", str(name)).lower()
     return _TRANSPORTS.get(word, word)
 
@@ -56,12 +48,34 @@ Word = Annotated[str, StringConstraints(strip_whitespace=True), BeforeValidator(
 Location = Annotated[Word, AfterValidator(lambda path: os.path.expanduser(path.strip("\"'")))]
 
 
+class OAuth(Record):
+    """How to sign in to a server. With no `client_id`, we register ourselves."""
+
+    model_config = ConfigDict(extra="ignore", alias_generator=lambda name: name.replace("_", ""))
+
+    enabled: bool = True
+    client_id: Word = ""
+    client_secret: Word = Field(default="", repr=False)
+    client_metadata_url: Word = ""
+    issuer: Word = ""
+    scopes: list[Word] | None = None
+    redirect_uri: Word = ""
+    callback_port: int | None = None
+    grant_type: Literal["authorization_code", "client_credentials"] = "authorization_code"
+
+    @model_validator(mode="after")
+    def _has_credentials(self) -> Self:
+        if self.grant_type == "client_credentials" and not (self.client_id and self.client_secret):
+            raise ValueError('client_credentials needs "clientId" and "clientSecret"')
+        return self
+
+
 class Server(Record):
     """One entry of the config, with its variables filled in."""
 
     model_config = ConfigDict(extra="ignore")
 
-    type: Annotated[Literal["stdio", "http", "sse"], BeforeValidator(_transport)] | None = None
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_transport)] = None
     command: Location = ""
     args: list[Annotated[str, BeforeValidator(_spelled)]] = Field(default_factory=list)
     env: dict[Word, Word] = Field(default_factory=dict)
@@ -70,6 +84,13 @@ class Server(Record):
     headers: dict[Word, Word] = Field(default_factory=dict)
     includeTools: list[Word] | None = None  # noqa: N815
     excludeTools: list[Word] = Field(default_factory=list)  # noqa: N815
+    resourceTools: bool = False  # noqa: N815
+    optional: bool = False
+    startup_timeout_sec: PositiveFloat | None = None
+    tool_timeout_sec: PositiveFloat | None = None
+    oauth: OAuth = Field(default_factory=OAuth)
+    # opencode's switches for the whole config: patterns for SERVER_TOOL, of which the last counts.
+    switches: dict[str, bool] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _can_be_reached(self) -> Self:
@@ -86,10 +107,11 @@ class Server(Record):
     def __repr_args__(self) -> tuple[()]:
         return ()
 
-    def offers(self, tool: str) -> bool:
+    def offers(self, tool: str, full_name: str) -> bool:
         """Whether the config lets this tool through."""
         included = self.includeTools is None or tool in self.includeTools
-        return included and tool not in self.excludeTools
+        switches = [on for pattern, on in self.switches.items() if fnmatchcase(full_name, pattern)]
+        return included and tool not in self.excludeTools and all(switches[-1:])
 
     def scrub(self, text: str) -> str:
         """Hide each value of this entry that may be a credential."""
@@ -98,6 +120,7 @@ class Server(Record):
     @cached_property
     def _secrets(self) -> list[str]:
         values = [*self.args, *self.env.values(), *self.headers.values(), self.url]
+        values.append(self.oauth.client_secret)
         pieces = {piece for value in values for piece in _with_inner_values(value)}
         public = {p for p in pieces if re.fullmatch(r"--[a-z-]+", p) or os.path.exists(p)}
         return sorted(pieces - public, key=len, reverse=True)
@@ -115,90 +138,34 @@ def _with_inner_values(value: str) -> Iterator[str]:
 
 def read_config(config: Config, env: Mapping[str, str]) -> dict[str, Server]:
     """The servers that are switched on, by name."""
-    if isinstance(config, Mapping):
-        source, document, project = "The MCP config", config, Path.cwd()
-    elif isinstance(config, str) and config.lstrip().startswith("{"):
+    if isinstance(config, str) and config.lstrip().startswith("{"):
         raise ConfigurationError("The MCP config must be a path or a mapping, not JSON text.")
-    else:
-        path = Path(config).expanduser()
-        source, document, folder = f"The MCP config {path}", _load(path), path.absolute().parent
-        project = folder.parent if folder.name in (".vscode", ".cursor") else folder
-    variables = {"workspaceFolder": str(project), "userHome": os.path.expanduser("~"), **env}
+    path = None if isinstance(config, Mapping) else Path(config).expanduser()
+    source = f"The MCP config {path}" if path else "The MCP config"
+    try:
+        document = config_files.load(path) if path else config
+        entries = config_files.entries_of(document)
+    except ValueError as error:
+        raise ConfigurationError(f"{source} {error}.") from None
+    placeholders = Placeholders.of(document, path.absolute().parent if path else Path.cwd(), env)
     servers = {}
-    for name, entry in _entries(document, source).items():
+    for name, entry in entries.items():
         try:
-            if server := _server(entry, variables):
-                servers[name.strip()] = server
+            if not dialects.is_switched_on(entry):
+                continue
+            if dialects.is_zed_extension(entry):
+                logger.warning("The MCP server %r is left out: only its editor can start it.", name)
+                continue
+            fields = dialects.translated(entry, placeholders)
+            servers[name.strip()] = Server(**fields, switches=_switches(document))
         except ValueError as error:
             reason = describe(error) if isinstance(error, ValidationError) else str(error)
-            reason = reason.removeprefix("Value error, ")
+            reason = reason.replace("Value error, ", "")
             raise ConfigurationError(f"{source}, server {name!r}: {reason}.") from None
     return servers
 
 
-def _load(path: Path) -> Any:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        # Editors allow comments and trailing commas. Blanks keep an error's position true.
-        for extra in (_COMMENT, _LAST_COMMA):
-            text = extra.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except OSError as error:
-        reason = f"cannot be read: {error.strerror}"
-    except UnicodeError:
-        reason = "is not Unicode text: save it as UTF-8"
-    except (ValueError, RecursionError) as error:
-        reason = f"is not valid JSON: {error}"
-    raise ConfigurationError(f"The MCP config {path} {reason}.")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is given twice")
-    return dict(pairs)
-
-
-def _entries(document: object, source: str) -> Mapping[str, Any]:
-    if isinstance(document, Mapping):
-        entries = document.get("mcpServers", document.get("servers", document))
-        if isinstance(entries, Mapping) and all(isinstance(e, Mapping) for e in entries.values()):
-            return entries
-    raise ConfigurationError(
-        f'{source} must have the form {{"mcpServers": {{"NAME": {{"command": ...}}}}}}.'
-    )
-
-
-def _server(entry: Mapping[str, Any], variables: Mapping[str, str]) -> Server | None:
-    fields = {_KEYS.get(key, key): value for key, value in entry.items() if value is not None}
-    switches = fields.pop("disabled", False), fields.pop("enabled", True)
-    if not all(isinstance(switch, bool) for switch in switches):
-        raise ValueError('"disabled" and "enabled" must be true or false, without quotes')
-    if switches != (False, True):
-        return None
-    if "envFile" in fields:
-        raise ValueError('"envFile" is not read: list the variables in "env", as "${NAME}"')
-    # Editors add keys of their own, so only what looks like a slip is refused.
-    known = [*Server.model_fields, *_KEYS, "disabled"]
-    for key in fields.keys() - known:
-        if meant := get_close_matches(key.strip().lower(), known, n=1, cutoff=0.8):
-            raise ValueError(f"the key {key!r} is unknown: write {meant[0]!r}")
-    used = {key: _filled(fields[key], variables) for key in fields.keys() & known}
-    return Server.model_validate(used)
-
-
-def _filled(value: Any, variables: Mapping[str, str]) -> Any:
-    def look_up(found: re.Match[str]) -> str:
-        name, default = found.groups()
-        if default is None and name not in variables:
-            raise ValueError(f"it uses ${{{name}}}, and no variable of that name is set")
-        return variables.get(name) or default or ""
-
-    if isinstance(value, Mapping):
-        return {key: _filled(inner, variables) for key, inner in value.items() if inner is not None}
-    if isinstance(value, list | tuple):
-        return [_filled(inner, variables) for inner in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+def _switches(document: Any) -> dict[str, bool]:
+    tools = config_files.at(document, "tools")
+    pairs = tools.items() if isinstance(tools, Mapping) and "mcp" in document else ()
+    return {pattern: on for pattern, on in pairs if isinstance(on, bool)}

@@ -6,18 +6,28 @@ no cancellation or Ctrl-C can interrupt the SDK while it stops a child process.
 
 import asyncio
 import atexit
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from threading import Lock, Thread
+from typing import Any, TypeVar
 
 import anyio
-from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp.types import CallToolResult, Tool
+from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.client.oauth import OAuthError
+from pydantic import ValidationError
 
-from agentloop.errors import ToolError
-from agentloop.record import Json
+from agentloop.errors import describe
 from agentloop_mcp.config import Server
-from agentloop_mcp.session import Session
+from agentloop_mcp.errors import RequestFailed
+from agentloop_mcp.session import Listing, Session
+from agentloop_mcp.settings import Settings
+from agentloop_mcp.transports import Transports
 
+T = TypeVar("T")
+
+RETRY_SECONDS = 30.0
 NOT_SENT = "The call was not sent, because the MCP server {} is unavailable: {}"
 LOST = (
     "The connection to the MCP server {} was lost, so the outcome of this call is unknown. "
@@ -26,12 +36,17 @@ LOST = (
 
 
 class Connection:
-    """It starts when made. `first` then gives the tools, or else the reason that there are none."""
+    """It starts when made. Once `first` is done, there is a `listing` or a `failure`."""
 
-    def __init__(self, name: str, server: Server, start_seconds: float) -> None:
-        self.name, self.server, self._start_seconds = name, server, start_seconds
-        self.first: Future[list[Tool] | str] = Future()
+    def __init__(self, name: str, server: Server, settings: Settings) -> None:
+        self.name, self.server, self._settings = name, server, settings
+        self.first: Future[None] = Future()
+        self.listing: Listing | None = None
+        self.failure = "it is still starting."
+        self._transports = Transports(name, server)
+        self.scrub = self._transports.scrub
         self._session: Session | None = None
+        self._retry_at = math.inf
         self._lock, self._stopped, self._stopping = Lock(), False, asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._run, name="agentloop-mcp", daemon=True)
@@ -51,13 +66,39 @@ class Connection:
         self._thread.join()
         atexit.unregister(self.close)
 
-    async def call(self, tool: str, arguments: Json) -> CallToolResult:
-        """Send one call, and never repeat it. Cancelling this tells the server to stop."""
+    def retry(self) -> None:
+        """Try again, without waiting, to open a server that has never been open."""
+        with self._lock:
+            if self._is_open() and self.listing is None and time.monotonic() >= self._retry_at:
+                self._retry_at = math.inf
+                asyncio.run_coroutine_threadsafe(self._open(), self._loop)
+
+    def request(self, send: Callable[[Client], Awaitable[T]]) -> Future[T]:
+        """Send one request, and never repeat it. Cancelling the future tells the server to stop."""
+        return self._submit(lambda: self._request(send))
+
+    def refresh(self, seconds: float) -> Future[None]:
+        """Bring `listing` up to date, waiting for this long at most."""
+
+        async def refresh() -> None:
+            if self._session and not self._session.ended.is_set():
+                await self._session.refresh(seconds)
+
+        return self._submit(refresh)
+
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
             if not self._is_open():
-                raise ToolError(NOT_SENT.format(self.name, "it was closed."))
-            sent = asyncio.run_coroutine_threadsafe(self._call(tool, arguments), self._loop)
-        return await asyncio.wrap_future(sent)
+                raise RequestFailed(NOT_SENT.format(self.name, "it was closed."))
+            return asyncio.run_coroutine_threadsafe(self._unless_stopped(work), self._loop)
+
+    async def _unless_stopped(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        try:
+            return await work()
+        except asyncio.CancelledError:
+            if not self._stopped:
+                raise
+        raise RequestFailed(LOST.format(self.name))
 
     def _is_open(self) -> bool:
         return not self._stopped and self._thread.is_alive()  # a forked child has no such thread
@@ -68,40 +109,48 @@ class Connection:
 
     async def _serve(self) -> None:
         async with anyio.create_task_group() as self._tasks:
-            self._tasks.start_soon(self._announce)
+            self._tasks.start_soon(self._open)
             await self._stopping.wait()
             self._tasks.cancel_scope.cancel()
 
-    async def _announce(self) -> None:
-        session = await self._connected()
-        self.first.set_result(session.tools if session.client else session.failure)
+    async def _open(self) -> None:
+        self.failure = (await self._connected()).failure
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+        if not self.first.done():
+            self.first.set_result(None)
 
     async def _connected(self) -> Session:
         session = self._session
         if session is None or session.ended.is_set():
-            session = self._session = Session(self.name, self.server)
-            self._tasks.start_soon(session.hold, self._start_seconds)
+            session = self._session = Session(
+                self.name, self.server, self._settings, self._transports, self._publish
+            )
+            self._tasks.start_soon(session.hold)
         await session.settled.wait()
         return session
 
-    async def _call(self, tool: str, arguments: Json) -> CallToolResult:
+    def _publish(self, listing: Listing) -> None:
+        if listing != self.listing:  # readers tell a change by identity
+            self.listing = listing
+
+    async def _request(self, send: Callable[[Client], Awaitable[T]]) -> T:
         session = await self._connected()
         if session.client is None:
-            raise ToolError(NOT_SENT.format(self.name, session.failure))
+            raise RequestFailed(NOT_SENT.format(self.name, session.failure))
         try:
-            return await session.client.call_tool(tool, arguments)
-        except asyncio.CancelledError:
-            if not self._stopped:
-                raise
-            problem = LOST.format(self.name)
+            return await send(session.client)
         except ConnectionClosedError:
             # Over streamable HTTP only this request failed, and others may still be running.
-            if self.server.command or self.server.type == "sse":
+            if not session.is_streamable:
                 session.ended.set()
             problem = LOST.format(self.name)
         except SessionNotFoundError:
             session.ended.set()
             problem = NOT_SENT.format(self.name, "it has ended the session. Call again.")
+        except OAuthError as error:
+            problem = NOT_SENT.format(self.name, self._transports.explain(error))
         except MCPError as error:
-            problem = self.server.scrub(f"The MCP server {self.name} answered: {error}")
-        raise ToolError(problem)
+            problem = self.scrub(f"The MCP server {self.name} answered: {error}")
+        except ValidationError as error:
+            problem = f"The MCP server {self.name} sent a malformed answer: {describe(error)}"
+        raise RequestFailed(problem)

@@ -4,17 +4,21 @@ import logging
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from operator import is_
+from threading import Lock
 
 from mcp import types
 
 from agentloop import tool
-from agentloop.errors import ConfigurationError, ToolError
+from agentloop.errors import ConfigurationError
 from agentloop.tools import AnyTool
+from agentloop_mcp.calls import LIST_RESOURCES, READ_RESOURCE, Caller
 from agentloop_mcp.connection import Connection
-from agentloop_mcp.results import read_result
+from agentloop_mcp.schemas import usable
+from agentloop_mcp.session import Listing
 
 logger = logging.getLogger("agentloop.mcp")
 
@@ -36,70 +40,135 @@ class _Offer:
         mark = zlib.crc32(ascii((self.connection.name, self.listed.name)).encode())
         return f"{self.plain_name[: MAX_NAME - 9]}_{mark:08x}"
 
-    async def call(self, /, **arguments: object) -> object:
-        result = await self.connection.call(self.listed.name, arguments)
-        text, media = read_result(result)
-        if result.is_error:
-            raise ToolError(self.connection.server.scrub(text) or "The tool failed.")
-        return [text, *media] if media else text
+    @property
+    def is_for_model(self) -> bool:
+        """A tool may be meant for the buttons of the server's own app alone."""
+        meta = self.listed.meta or {}
+        ui = meta.get("ui")
+        visibility = ui.get("visibility") if isinstance(ui, dict) else None
+        visibility = meta.get("ui/visibility") if visibility is None else visibility
+        is_hidden = isinstance(visibility, list | str) and "model" not in visibility
+        return not is_hidden and meta.get("openai/visibility") != "private"
+
+    def matches(self, name: str, pattern: str) -> bool:
+        return any(fnmatchcase(each, pattern) for each in (name, self.plain_name, self.listed.name))
 
 
-def make_tools(
-    listings: Mapping[Connection, list[types.Tool]],
-    patterns: Mapping[str, list[str] | bool],
-    trust_hints: bool,
-    timeout_seconds: float | None,
-) -> list[AnyTool]:
-    """`patterns` holds the keywords include, exclude, needs_approval and idempotent."""
-    offers = _named(_Offer(owner, each) for owner, listed in listings.items() for each in listed)
-    picked = {keyword: _pick(offers, keyword, given) for keyword, given in patterns.items()}
-    wanted, tools = picked["include"] - picked["exclude"], []
-    for name, offer in offers.items():
-        if name not in wanted or not offer.connection.server.offers(offer.listed.name):
-            continue
-        hints = (offer.listed.annotations if trust_hints else None) or types.ToolAnnotations()
+class Offers:
+    """The tools of some connections, as those list them now.
+
+    `patterns` holds the keywords of `MCPServers` that pick tools. They also apply to tools that
+    appear later.
+    """
+
+    def __init__(
+        self,
+        connections: Sequence[Connection],
+        patterns: Mapping[str, list[str] | bool],
+        trust_hints: bool,
+        timeout_seconds: float | None,
+    ) -> None:
+        self._connections, self._patterns = connections, patterns
+        self._trust_hints, self._timeout_seconds = trust_hints, timeout_seconds
+        self.follows_changes = False
+        self._lock = Lock()
+        self._listings: list[Listing | None] = [None] * len(connections)
+        self._late = [connection for connection in connections if connection.listing is None]
+        self._made: dict[str, tuple[_Offer, AnyTool | None]] = {}
+
+    def tools(self) -> list[AnyTool]:
+        """A tool that has not changed stays the same object."""
+        with self._lock:
+            listings = [connection.listing for connection in self._connections]
+            if not all(map(is_, listings, self._listings)):
+                offers = self._offers()
+                self._made = {
+                    name: (offer, self._tool(name, offer))
+                    for name, offer in offers.items()
+                    if self._is_wanted(name, offer)
+                }
+                self._withhold_unguarded(offers)
+                self._listings = listings
+            return [made for _, made in self._made.values() if made]
+
+    def check_patterns(self) -> None:
+        """A slip in a pattern would leave a dangerous tool unguarded."""
+        offers = self._offers()
+        if not self._late and (slip := next(self._slips(offers, self._patterns), None)):
+            raise ConfigurationError(f"{slip}. The tools are: {', '.join(offers) or 'none'}.")
+
+    def _withhold_unguarded(self, offers: Mapping[str, _Offer]) -> None:
+        """A pattern may be meant for a server that opens late, so it can be checked only then."""
+        late = [name for name, (offer, _) in self._made.items() if offer.connection in self._late]
+        if late and (slip := next(self._slips(offers, ("exclude", "needs_approval")), None)):
+            logger.warning("The tools of MCP servers that opened late are left out: %s.", slip)
+            for name in late:
+                del self._made[name]
+
+    def _slips(self, offers: Mapping[str, _Offer], keywords: Iterable[str]) -> Iterator[str]:
+        for keyword in keywords:
+            patterns = self._patterns[keyword]
+            for pattern in () if isinstance(patterns, bool) else patterns:
+                if not any(offer.matches(name, pattern) for name, offer in offers.items()):
+                    yield f"{keyword} has {pattern!r}, which matches no tool"
+
+    def _offers(self) -> dict[str, _Offer]:
+        offers = [_Offer(each, listed) for each in self._connections for listed in _listed(each)]
+        uses = Counter(offer.plain_name for offer in offers)
+        fit = {name for name, count in uses.items() if count == 1 and len(name) <= MAX_NAME}
+        return {(o.plain_name if o.plain_name in fit else o.marked_name): o for o in offers}
+
+    def _picks(self, keyword: str, name: str, offer: _Offer) -> bool:
+        if isinstance(patterns := self._patterns[keyword], bool):
+            return patterns
+        return any(offer.matches(name, pattern) for pattern in patterns)
+
+    def _is_wanted(self, name: str, offer: _Offer) -> bool:
+        return (
+            offer.is_for_model
+            and offer.connection.server.offers(offer.listed.name, offer.plain_name)
+            and self._picks("include", name, offer)
+            and not self._picks("exclude", name, offer)
+        )
+
+    def _tool(self, name: str, offer: _Offer) -> AnyTool | None:
+        if name in self._made and self._made[name][0] == offer:
+            return self._made[name][1]
+        listed, server = offer.listed, offer.connection.server
+        hints = (listed.annotations if self._trust_hints else None) or types.ToolAnnotations()
         # A tool that the user singled out waits for approval, whatever it says of itself.
-        waived = hints.read_only_hint and patterns["needs_approval"] is True
+        waived = hints.read_only_hint and self._patterns["needs_approval"] is True
         repeatable = bool(hints.read_only_hint or hints.idempotent_hint)
         made = tool(
-            offer.call,
+            Caller(offer.connection, listed, lambda: self.follows_changes).call,
             name=name,
-            description=offer.listed.description or offer.listed.title or "",
-            parameters={"type": "object", "properties": {}, **offer.listed.input_schema},
-            timeout_seconds=timeout_seconds,
-            needs_approval=name in picked["needs_approval"] and not waived,
-            idempotent=name in picked["idempotent"] or repeatable,
+            description=listed.description or listed.title or "",
+            parameters=listed.input_schema,
+            timeout_seconds=self._timeout_seconds or server.tool_timeout_sec,
+            needs_approval=self._picks("needs_approval", name, offer) and not waived,
+            idempotent=self._picks("idempotent", name, offer) or repeatable,
         )
+        return _checked(made)
+
+
+def _listed(connection: Connection) -> Iterator[types.Tool]:
+    if listing := connection.listing:
+        yield from listing.tools
+        if listing.has_resources and connection.server.resourceTools:
+            own = {each.name for each in listing.tools}
+            yield from (each for each in (LIST_RESOURCES, READ_RESOURCE) if each.name not in own)
+
+
+def _checked(made: AnyTool) -> AnyTool | None:
+    """The tool, with its schema mended if need be. No schema may cost the other tools."""
+    try:
         try:
             _ = made.schema
         except ConfigurationError as error:
-            logger.warning("An MCP tool is left out. %s", error)
-        else:
-            tools.append(made)
-    return tools
-
-
-def _named(offers: Iterable[_Offer]) -> dict[str, _Offer]:
-    offers = list(offers)
-    uses = Counter(offer.plain_name for offer in offers)
-    fit = {name for name, count in uses.items() if count == 1 and len(name) <= MAX_NAME}
-    return {(o.plain_name if o.plain_name in fit else o.marked_name): o for o in offers}
-
-
-def _pick(offers: Mapping[str, _Offer], keyword: str, patterns: list[str] | bool) -> set[str]:
-    if isinstance(patterns, bool):
-        return set(offers) if patterns else set()
-    picked = set()
-    for pattern in patterns:
-        matches = {
-            name
-            for name, offer in offers.items()
-            if any(fnmatchcase(n, pattern) for n in (name, offer.plain_name, offer.listed.name))
-        }
-        if not matches:  # a slip here would leave a dangerous tool unguarded
-            raise ConfigurationError(
-                f"{keyword} has {pattern!r}, which matches no tool. "
-                f"The tools are: {', '.join(offers) or 'none'}."
-            )
-        picked |= matches
-    return picked
+            logger.info("The schema of an MCP tool is mended. %s", error)
+            made = tool(made, parameters=usable(made.parameters or {}))
+            _ = made.schema
+    except Exception as error:
+        logger.warning("The MCP tool %s is left out: %.300s", made.name, error)
+        return None
+    return made

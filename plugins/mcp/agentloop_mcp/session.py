@@ -1,139 +1,189 @@
-"""One life of a connection: it starts or reaches the server, lists its tools, and says why not."""
+"""One life of a connection: it opens the server, keeps its list of tools fresh, or says why not."""
 
 import logging
 import math
-import os
-from collections import deque
-from contextlib import AsyncExitStack
-from threading import Thread
-from typing import TextIO
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import anyio
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp import Client, types
 from mcp.client import Transport
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
-from mcp.types import Tool
 
+from agentloop_mcp import oauth
 from agentloop_mcp.config import Server
+from agentloop_mcp.elicitation import elicit
+from agentloop_mcp.repairs import repair
+from agentloop_mcp.settings import Settings
+from agentloop_mcp.transports import Transports
 
 logger = logging.getLogger("agentloop.mcp")
 
-MAX_MESSAGE = 100 * 2**20
-# These libraries log URLs, and a URL can hold a key.
-_URL_LOGGERS = ("httpx2", "mcp.client.streamable_http", "mcp.client.sse")
+# How a server that has only the older transport answers a POST to its URL.
+_NOT_STREAMABLE = (400, 404, 405)
+_LISTEN_AGAIN_SECONDS = 5.0
+
+
+class Listing(NamedTuple):
+    """What a server offers at one time."""
+
+    tools: list[types.Tool]
+    instructions: str
+    has_resources: bool
 
 
 class Session:
     """Once `settled` is set, there is a `client` or a `failure`. Setting `ended` closes it."""
 
-    def __init__(self, name: str, server: Server) -> None:
-        self._name, self._server = name, server
+    def __init__(
+        self,
+        name: str,
+        server: Server,
+        settings: Settings,
+        transports: Transports,
+        publish: Callable[[Listing], None],
+    ) -> None:
+        self._name, self._server, self._settings = name, server, settings
+        self._transports, self._publish = transports, publish
+        self._start_seconds = server.startup_timeout_sec or settings.start_seconds
         self.settled, self.ended = anyio.Event(), anyio.Event()
         self.client: Client | None = None
-        self.tools: list[Tool] = []
-        self.failure = "it was closed."
-        self._last_words: deque[str] = deque(maxlen=10)
-        self._refusal: int | None = None
+        self.failure, self.is_streamable = "it was closed.", False
+        self._start_limit = anyio.CancelScope()
+        self._stale, self._relisted = anyio.Event(), anyio.Event()
 
-    async def hold(self, start_seconds: float) -> None:
+    async def hold(self) -> None:
         """Keep the session open. The SDK must be entered and left in one task, which is this."""
         try:
-            with anyio.fail_after(start_seconds) as limit:
+            self._start_limit.deadline = anyio.current_time() + self._start_seconds
+            with self._start_limit:
                 async with AsyncExitStack() as stack:
-                    # By the time that a result could be refused, the tool has had its effect.
-                    client = Client(await self._transport(stack), validate_tool_results=False)
-                    self.tools = await _list_tools(await stack.enter_async_context(client))
-                    self.client, limit.deadline = client, math.inf
-                    self.settled.set()
-                    await self.ended.wait()
+                    await self._serve(await self._connect(stack))
+            if self._start_limit.cancelled_caught:
+                raise TimeoutError(
+                    f"it did not list its tools within {self._start_seconds:g} seconds."
+                )
         except Exception as error:
-            said = "".join(f"\n  {line}" for line in list(self._last_words))
-            self.failure = self._explain(error, start_seconds) + (said and f" It wrote:{said}")
+            self.failure = self._transports.explain(error)
         finally:
             self.ended.set()
             self.settled.set()
 
-    async def _transport(self, stack: AsyncExitStack) -> Transport:
-        server = self._server
+    async def refresh(self, seconds: float) -> None:
+        """List the tools again if the server says that they can change, and wait a while for it."""
+        if self.client and _tools_can_change(self.client):
+            self._stale.set()
+            with anyio.move_on_after(seconds):
+                await self._relisted.wait()
+
+    async def _serve(self, client: Client) -> None:
+        await self._list(client)
+        self.client, self._start_limit.deadline = client, math.inf
+        self.settled.set()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._relist, client)
+            if _tools_can_change(client) and client.session.discover_result:
+                tasks.start_soon(self._listen, client)
+            await self.ended.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _connect(self, stack: AsyncExitStack) -> Client:
+        server, transports = self._server, self._transports
         if server.command:
-            launch = StdioServerParameters(
-                command=server.command, args=server.args, env=server.env, cwd=server.cwd or None
-            )
-            return stdio_client(launch, self._error_pipe(stack))
-        for library in map(logging.getLogger, _URL_LOGGERS):
-            library.addFilter(self._scrub_record)
-            stack.callback(library.removeFilter, self._scrub_record)
-        if server.type == "sse":
-            return sse_client(server.url, server.headers, max_sse_event_size=MAX_MESSAGE)
-        http = httpx2.AsyncClient(
-            headers=server.headers,
-            timeout=httpx2.Timeout(30, read=None),  # the tool's timeout and the deadline apply
-            event_hooks={"response": [self._note_status]},
+            return await stack.enter_async_context(self._client(transports.stdio(stack)))
+        transports.scrub_logs(stack)
+        auth = self._settings.auth.get(self._name)
+        if auth is None and oauth.uses_oauth(server):
+            auth = await oauth.auth_for(server, self._settings, self._off_the_clock)
+
+        async def connect(sse: bool) -> Client:
+            self.is_streamable = not sse
+            transport = await transports.http(stack, auth, sse)
+            return await stack.enter_async_context(self._client(transport))
+
+        try:
+            return await connect(sse=server.type == "sse")
+        except Exception:
+            if server.type or (refusal := transports.refusal) not in _NOT_STREAMABLE:
+                raise
+            with suppress(Exception):
+                return await connect(sse=True)
+            transports.refusal = refusal
+            raise
+
+    def _client(self, transport: Transport) -> Client:
+        asks = partial(elicit, self._name, self._settings) if self._settings.on_question else None
+        return Client(
+            transport,
+            # By the time that a result could be refused, the tool has had its effect.
+            validate_tool_results=False,
+            middleware=[repair],
+            message_handler=self._on_message,
+            elicitation_callback=asks,
         )
-        return streamable_http_client(
-            server.url,
-            http_client=await stack.enter_async_context(http),
-            max_sse_event_size=MAX_MESSAGE,
-            keep_open_on_network_error=True,
-        )
 
-    def _error_pipe(self, stack: AsyncExitStack) -> TextIO:
-        """The server's stderr. It must be drained, or the server blocks once it is full."""
-        ours, theirs = os.pipe()
-        reader = Thread(target=self._read_errors, args=(ours,), name="agentloop-mcp", daemon=True)
-        reader.start()
-        stack.callback(reader.join, 1.0)
-        return stack.enter_context(open(theirs, "w"))
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """The time that a person takes to sign in is not the server's."""
+        self._start_limit.deadline = math.inf
+        try:
+            yield
+        finally:
+            if not self.settled.is_set():
+                self._start_limit.deadline = anyio.current_time() + self._start_seconds
 
-    def _read_errors(self, pipe: int) -> None:
-        with open(pipe, encoding="utf-8", errors="replace") as stream:
-            while line := stream.readline(2**16):
-                if text := self._shown(line.rstrip()):
-                    self._last_words.append(text)
-                    logger.debug("%s: %s", self._name, text)
+    async def _list(self, client: Client) -> None:
+        able = client.server_capabilities
+        tools = await all_pages(client.list_tools, "tools") if able.tools is not None else []
+        unique = list({tool.name: tool for tool in tools}.values())
+        self._publish(Listing(unique, client.instructions or "", able.resources is not None))
 
-    def _shown(self, text: str) -> str:
-        return "".join(c if c.isprintable() else " " for c in self._server.scrub(text)[:500])
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._stale.set()
 
-    def _scrub_record(self, record: logging.LogRecord) -> bool:
-        if (clean := self._server.scrub(record.getMessage())) != record.getMessage():
-            record.msg, record.args = clean, ()
-        return True
+    async def _relist(self, client: Client) -> None:
+        """One listing at a time, so that an older one never replaces a newer."""
+        while True:
+            await self._stale.wait()
+            relisted, self._stale, self._relisted = self._relisted, anyio.Event(), anyio.Event()
+            try:
+                with anyio.fail_after(self._start_seconds):
+                    await self._list(client)
+            except Exception as error:
+                reason = type(error).__name__
+                logger.warning("The MCP server %s did not list its tools (%s).", self._name, reason)
+            relisted.set()
 
-    async def _note_status(self, response: httpx2.Response) -> None:
-        """The SDK reports every refusal in the same words, without its status."""
-        if response.request.method == "POST":
-            self._refusal = response.status_code if response.is_error else None
-
-    def _explain(self, error: BaseException, start_seconds: float) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, TimeoutError):
-            return f"it did not list its tools within {start_seconds:g} seconds."
-        if isinstance(error, OSError) and self._server.command:
-            if self._server.cwd and not os.path.isdir(self._server.cwd):
-                return 'its "cwd" is not a folder.'
-            program, *rest = self._server.command.split()
-            advice = ' If "command" holds arguments, move them to "args".' if rest else ""
-            return f"{program!r} cannot be run: {error.strerror}.{advice}"
-        if self._refusal:
-            return f'it answered HTTP {self._refusal}. Check its "url", "type" and "headers".'
-        if isinstance(error, MCPError):
-            error = error.__cause__ or error
-        return self._shown(f"{str(error).rstrip('.')} ({type(error).__name__}).")
+    async def _listen(self, client: Client) -> None:
+        """The newer protocol tells of changes only on request, and replays none that we missed."""
+        wait = _LISTEN_AGAIN_SECONDS
+        while True:
+            with suppress(Exception):
+                async with client.listen(tools_list_changed=True) as changes:
+                    self._stale.set()
+                    async for _ in changes:
+                        self._stale.set()
+                        wait = _LISTEN_AGAIN_SECONDS
+            await anyio.sleep(wait)
+            wait = min(wait * 2, 300)
 
 
-async def _list_tools(client: Client) -> list[Tool]:
-    tools: dict[str, Tool] = {}
+def _tools_can_change(client: Client) -> bool:
+    tools = client.server_capabilities.tools
+    return bool(tools and tools.list_changed)
+
+
+async def all_pages(list_page: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
+    """The items under `field` on each page of a listing."""
+    items: list[Any] = []
     cursor, seen = None, set[str]()
-    while client.server_capabilities.tools is not None:
-        page = await client.list_tools(cursor=cursor)
-        tools |= {tool.name: tool for tool in page.tools}
+    while True:
+        page = await list_page(cursor=cursor)
+        items += getattr(page, field)
         if not (cursor := page.next_cursor):
-            break
+            return items
         if cursor in seen:
-            raise ValueError("its list of tools never ends")
+            raise ValueError(f"its list of {field} never ends")
         seen.add(cursor)
-    return list(tools.values())

@@ -33,6 +33,13 @@ class PlainServers:
         return pid
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """The data folder, so that no test reads or writes the user's own tokens."""
+    monkeypatch.setenv("AGENTLOOP_HOME", str(tmp_path / "data"))
+    return tmp_path / "data"
+
+
 @pytest.fixture
 def plain(tmp_path):
     servers = PlainServers(tmp_path)

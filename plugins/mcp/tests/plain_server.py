@@ -1,7 +1,7 @@
 """A stdio server of the older protocol, without the SDK, so that it starts at once and can be odd.
 
 Its argument is JSON: `pages` of tools, a `pid_file`, and `stubborn` to outlive its input.
-A call's `result` or `error` argument is what it answers with.
+A call's `result` or `error` argument is what it answers with, and `add` names a new tool.
 """
 
 import json
@@ -32,6 +32,9 @@ def answer(method, params):
         arguments = params["arguments"]
         if "die" in arguments:
             os._exit(1)
+        if "add" in arguments:
+            plan["pages"][-1].append({"name": arguments["add"]})
+            print(json.dumps({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}))
         print("." * arguments.get("noise", 0), file=sys.stderr)
         if "result" in arguments or "error" in arguments:
             return arguments

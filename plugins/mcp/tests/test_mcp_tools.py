@@ -98,12 +98,6 @@ def test_arguments_are_checked_and_may_have_any_name(plain, use):
         assert use(servers.tools, "s_t", **arguments).content == f"t {arguments}"
 
 
-def test_one_invalid_schema_does_not_cost_the_other_tools(plain, caplog):
-    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/missing"}}}
-    assert names({"s": plain([{"name": "bad", "inputSchema": schema}, "good"])}) == ["s_good"]
-    assert "s_bad" in caplog.text
-
-
 def text(value):
     return {"type": "text", "text": value}
 

@@ -123,3 +123,8 @@ def test_closing_answers_the_calls_under_way(entry):
         return await run
 
     assert "unknown" in results(asyncio.run(main()).transcript)[0].content
+
+
+def test_a_url_with_no_type_may_have_only_the_older_transport(use):
+    with listening("sse") as port, MCPServers({"s": {"url": f"http://127.0.0.1:{port}/sse"}}) as s:
+        assert use(s.tools, "s_add", a=1, b=2).content == "3"

@@ -1,0 +1,58 @@
+"""MCP servers at the terminal: their questions, their instructions, and signing in to them."""
+
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from agentloop.errors import ConfigurationError
+from agentloop_console.terminal import is_interactive, note, one_line
+
+
+def servers_of(path: str) -> Any:
+    """The servers of a config. A person who is present answers them, and signs in when asked."""
+    plugin = _plugin()
+    if not is_interactive():
+        return plugin.MCPServers(path)
+    form = plugin.TextForm(lambda line: note(one_line(line), fg="yellow"), _read_line)
+    return plugin.MCPServers(path, on_question=form, sign_in=True)
+
+
+def with_instructions(system: str | None, servers: Iterable[Any]) -> str | None:
+    """The system prompt, followed by what the servers say about using them."""
+    return "\n\n".join(filter(None, [system, *(each.instructions for each in servers)])) or None
+
+
+def sign_in(*, config: str, server: str) -> None:
+    """The `sign-in` command."""
+    _plugin().sign_in(config, server)
+    note(f"Signed in to {one_line(server)}.")
+
+
+def sign_out(*, config: str, server: str) -> None:
+    """The `sign-out` command."""
+    _plugin().sign_out(config, server)
+    note(f"Signed out of {one_line(server)}.")
+
+
+async def _read_line(prompt: str) -> str:
+    """Unlike `input`, this stops reading when the call that asked is cancelled or times out."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    editor: PromptSession[str] = PromptSession(
+        output=create_output(sys.stderr), interrupt_exception=EOFError
+    )
+    return await editor.prompt_async(
+        one_line(prompt), handle_sigint=False, set_exception_handler=False
+    )
+
+
+def _plugin() -> ModuleType:
+    try:
+        import agentloop_mcp
+    except ModuleNotFoundError:
+        raise ConfigurationError(
+            'MCP needs a plugin: in a checkout of agentloop, run pip install ".[mcp]".'
+        ) from None
+    return agentloop_mcp

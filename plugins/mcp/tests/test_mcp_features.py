@@ -1,0 +1,177 @@
+"""Questions, instructions, resources, prompts, changing lists and optional servers."""
+
+import asyncio
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from agentloop_mcp import MCPServers, Question, RequestFailed, TextForm, connection
+
+from agentloop import Agent
+from agentloop.errors import ConfigurationError
+from agentloop.testing import FakeClient, call
+
+SCRIPT = str(Path(__file__).with_name("desk_server.py"))
+DESK = {"desk": {"command": sys.executable, "args": [SCRIPT], "resourceTools": True}}
+answers = []
+
+
+@pytest.fixture(scope="module")
+def desk():
+    with MCPServers(DESK, on_question=lambda question: answers.pop()(question)) as servers:
+        yield servers
+
+
+def names(tools):
+    return [each.name for each in tools]
+
+
+def eventually(condition):
+    give_up = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (lambda question: {"guests": len(question.fields)}, "accept guests=2 room='blue'"),
+        (
+            lambda question: asyncio.sleep(0, {"guests": 1, "room": "red"}),
+            "accept guests=1 room='red'",
+        ),
+        (lambda question: False, "decline"),
+        (lambda question: None, "cancel"),
+        (lambda question: "no", "cancel"),
+        (lambda question: 1 / 0, "cancel"),
+    ],
+)
+def test_a_question_gets_the_users_answer(desk, use, answer, expected):
+    answers.append(answer)
+    assert use(desk.tools, "desk_book").content == expected
+
+
+def test_an_async_answer_runs_on_the_loop_that_opened_the_servers():
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        async def answer(question):
+            return {"guests": 3} if asyncio.get_running_loop() is loop else None
+
+        async with MCPServers(DESK, on_question=answer) as servers:
+            agent = Agent(servers.tools, client=FakeClient(call("desk_book"), "Done"))
+            result = await agent.arun_result("Go")
+            assert await servers.server("desk").aread("desk://hours") == ["Nine to five"]
+        return result.transcript.messages[2].tool_results[0].content
+
+    assert asyncio.run(main()).startswith("accept guests=3")
+
+
+FORM = {
+    "properties": {
+        "n": {"type": "integer", "maximum": 9},
+        "hot": {"type": "boolean", "default": True},
+        "tea": {"type": "string", "oneOf": [{"const": "g", "title": "Green"}]},
+        "extras": {"type": "array", "items": {"enum": ["milk", "lemon"]}},
+        "note": {"type": "string"},
+    },
+    "required": ["n"],
+}
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        (
+            ["y", "", "x", "10", "2", "n", "Green", "2, milk", ""],
+            {"n": 2, "hot": False, "tea": "g", "extras": ["lemon", "milk"]},
+        ),
+        (["y", "1", "", "", "", "7"], {"n": 1, "hot": True, "note": "7"}),
+        ([""], False),
+        (["y", "1"], None),
+    ],
+)
+def test_a_text_form_asks_until_each_value_fits(typed, expected):
+    async def ask(prompt):
+        if not typed:
+            raise EOFError
+        return typed.pop(0)
+
+    form = TextForm((said := []).append, ask)
+    assert asyncio.run(form(Question("shop", "Which tea?", FORM))) == expected
+    assert said[0] == "The MCP server shop asks: Which tea?"
+
+
+def test_instructions_name_their_server(desk):
+    assert desk.instructions.splitlines() == [
+        "The MCP server desk gives these instructions for its tools:",
+        "Book before noon.",
+    ]
+
+
+def test_a_program_reads_resources_and_prompts(desk):
+    server = desk.server("desk")
+    assert names(server.resources()) == ["hours", "plan", "pin"]
+    assert server.read("desk://pins/front") == ["1234"]
+    assert [part.media_type for part in server.read("desk://plan")] == ["image/png"]
+    assert names(server.prompts()) == ["greet"]
+    client = FakeClient("Hello")
+    Agent(client=client).converse(server.prompt("greet", {"name": "Ada"}))
+    [message] = client.requests[0].messages
+    assert [part.text for part in message.content] == ["Greet Ada.", "Be brief."]
+    with pytest.raises(RequestFailed, match="desk answered"):
+        server.read("desk://nothing")
+    with pytest.raises(ConfigurationError, match="They are: desk"):
+        desk.server("dsek")
+
+
+def test_the_model_reads_only_the_resources_that_are_for_it(desk, use):
+    assert [r["name"] for r in json.loads(use(desk.tools, "desk_list_resources").content)] == [
+        "hours",
+        "plan",
+    ]
+    assert use(desk.tools, "desk_read_resource", uri="desk://hours").content == "Nine to five"
+    assert "user only" in use(desk.tools, "desk_read_resource", uri="desk://pins/a").content
+
+
+def test_a_changed_list_is_current_when_the_call_that_changed_it_ends(use):
+    with MCPServers(DESK, needs_approval=["[bw]*"]) as servers:
+        before = servers.current_tools()
+        use(before, "desk_unlock")
+        after = {each.name: each for each in servers.current_tools()}
+    assert "desk_unlock" not in after
+    assert after["desk_wipe"].needs_approval
+    assert after["desk_book"] is before[0]
+
+
+def test_an_older_server_tells_of_a_change_by_itself(plain, use):
+    with MCPServers({"s": plain(["t"])}) as servers:
+        use(servers.tools, "s_t", add="new")
+        eventually(lambda: names(servers.tools) == ["s_t", "s_new"])
+
+
+def test_an_optional_server_may_be_slow_or_down(plain, caplog):
+    config = {"slow": plain(silent=True), "down": {"command": "no-such-program", "optional": True}}
+    config["up"] = plain(["t"])
+    options = {"optional": ["slow"], "optional_wait_seconds": 0.1, "needs_approval": ["slow_*"]}
+    with MCPServers(config, **options) as servers:
+        assert names(servers.tools) == ["up_t"]
+        eventually(lambda: "cannot be run" in servers.unavailable["down"])
+        assert servers.unavailable["slow"] == "it is still starting."
+    assert "without the optional MCP server 'slow'" in caplog.text
+
+
+@pytest.mark.parametrize(("guard", "expected"), [("s_delete", ["s_delete"]), ("s_delte", [])])
+def test_an_optional_server_joins_later_if_its_guards_fit(
+    plain, tmp_path, monkeypatch, guard, expected
+):
+    monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
+    config = {"s": plain(["delete"]) | {"cwd": tmp_path / "later"}}
+    with MCPServers(config, optional=True, needs_approval=[guard]) as servers:
+        assert servers.current_tools() == []
+        (tmp_path / "later").mkdir()
+        eventually(lambda: servers.current_tools() or not servers.unavailable)
+        assert names(servers.current_tools()) == expected
