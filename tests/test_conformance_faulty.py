@@ -19,7 +19,7 @@ from agentloop.retry import Retrying
 from agentloop.testing import Mode, Reply
 from agentloop.testing.conformance import ProviderConformance
 from agentloop.testing.conformance._over_http import KEY
-from agentloop.transcript import TextPart
+from agentloop.transcript import TextPart, ToolCallPart
 
 
 def same(value):
@@ -95,6 +95,19 @@ def half_an_answer(error):
     return ModelResponse(content=(TextPart(text="Tea"),), stop_reason=StopReason.END_TURN)
 
 
+def stripping(step):
+    return TextDelta(step.text.strip()) if isinstance(step, TextDelta) else step
+
+
+def half_a_call(error):
+    blank = ToolCallPart(id="c1", tool_name="look_up")
+    return ModelResponse(content=(blank,), stop_reason=StopReason.TOOL_USE)
+
+
+def mute(parts):
+    return [p.model_copy(update={"content": ""}) if p.type == "tool_result" else p for p in parts]
+
+
 def logging_the_key(settings):
     logging.getLogger("acme").debug("Using %s", settings.env["COMPATIBLE_API_KEY"])
     return compatible(settings)
@@ -150,7 +163,7 @@ FAULTS = [
         "a_tool_loop_finishes_and_its_transcript_can_be_saved",
         {"response": changing(stop_reason=StopReason.REFUSAL)},
     ),
-    ("every_mode_gives_the_same_response", {"delta": lambda delta: TextDelta(delta.text.strip())}),
+    ("every_mode_gives_the_same_response", {"delta": stripping}),
     ("a_cut_off_reply_is_among_the_samples", {"samples": ()}),
     (
         "a_sample_has_its_outcome",
@@ -183,6 +196,9 @@ FAULTS = [
         "another_providers_turn_is_rebuilt_without_its_reasoning",
         {"request": with_messages(with_parts(speaking_thoughts))},
     ),
+    ("no_media_of_a_tool_blocks_the_conversation", {"request": with_messages(with_parts(mute))}),
+    ("an_awkward_schema_is_offered_whole_and_can_be_called", {"request": changing(tools=())}),
+    ("a_stream_that_skips_to_its_last_event_gives_no_half_call", {"error": half_a_call}),
     ("no_option_is_dropped_silently", {"request": changing(tool_choice=None)}),
     (
         "each_claimed_hosted_tool_is_sent",

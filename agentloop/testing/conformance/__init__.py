@@ -6,7 +6,7 @@
 import pytest
 
 # Before they are imported, so that a failing check shows its values.
-pytest.register_assert_rewrite(f"{__name__}.contract", f"{__name__}.over_http")
+pytest.register_assert_rewrite(f"{__name__}._contract", f"{__name__}._over_http")
 
 from agentloop.testing.conformance._contract import ClientConformance  # noqa: E402
 from agentloop.testing.conformance._over_http import ProviderConformance  # noqa: E402

@@ -12,6 +12,7 @@ import socket
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from traceback import TracebackException
@@ -23,7 +24,7 @@ from agentloop import errors
 from agentloop.agent import Agent
 from agentloop.client import as_client
 from agentloop.config import Settings
-from agentloop.provider import HostedTool, LLMClient, OutputSchema
+from agentloop.provider import HostedTool, LLMClient, OutputSchema, StopReason, ToolSchema
 from agentloop.retry import Retrying
 from agentloop.testing._modes import Mode
 from agentloop.testing._server import Received, Reply, ScriptedServer, altered
@@ -69,6 +70,21 @@ MEANINGFUL = (
     ("output_schema", OutputSchema(name="Place", json_schema=look_up.schema.parameters)),
     ("messages", (Message.from_prompt([REQUEST.messages[0].text, _IMAGE]),)),
     ("messages", (Message.from_prompt([REQUEST.messages[0].text, _DOCUMENT]),)),
+)
+_PAIR = {"type": "array", "items": [{"type": "integer"}, {"type": "integer"}]}
+_AWKWARD_SCHEMA = {
+    "anyOf": [
+        {"type": "object", "properties": {"item": {"type": "string", "pattern": "^(?!x)"}}},
+        {"type": "object", "properties": {"aisles": {"$ref": "#/definitions/Pair"}}},
+    ],
+    "definitions": {"Pair": _PAIR},
+}
+_AWKWARD_MEDIA = (
+    _IMAGE,
+    _DOCUMENT,
+    ImagePart.from_bytes(b"<svg/>", "image/svg+xml"),
+    DocumentPart.from_bytes(b"PK\x03\x04", "application/zip"),
+    DocumentPart(url="file:///stock.pdf"),
 )
 
 
@@ -150,6 +166,28 @@ class ProviderConformance(ClientConformance):
         assert "top-shelf" in sent
         assert "foreign" not in sent
 
+    def test_no_media_of_a_tool_blocks_the_conversation(self, mode: Mode) -> None:
+        result = ToolResultPart(
+            call_id=CALLS[0].id, tool_name="look_up", content="top-shelf", media=_AWKWARD_MEDIA
+        )
+        turns = (
+            Message(role="assistant", content=CALLS[:1]),
+            Message(role="user", content=(result,)),
+        )
+        client = self.scripted(self._reply("Found."))
+        try:
+            mode.complete(client, REQUEST.model_copy(update={"messages": REQUEST.messages + turns}))
+        except errors.ConfigurationError:
+            pytest.xfail("Send a note for what the model cannot take. Codec.media does that.")
+        assert b"top-shelf" in self._server.requests[0].body
+
+    def test_an_awkward_schema_is_offered_whole_and_can_be_called(self, mode: Mode) -> None:
+        awkward = ToolSchema(name="look_up", parameters=_AWKWARD_SCHEMA, strict=True)
+        client = self.scripted(self._reply(CALLS[0]))
+        response = mode.complete(client, REQUEST.model_copy(update={"tools": (awkward,)}))
+        assert all(word in self._server.requests[0].body for word in (b"item", b"aisles"))
+        assert [call.arguments for call in response.tool_calls] == [CALLS[0].arguments]
+
     def test_no_option_is_dropped_silently(self, mode: Mode) -> None:
         for field, value in (*TUNING.items(), *MEANINGFUL):
             with warnings.catch_warnings(record=True) as given:
@@ -209,6 +247,24 @@ class ProviderConformance(ClientConformance):
             except errors.ProviderError as error:
                 outcome = error.retryable, error.request_sent
             assert outcome in (expected, (True, True)), f"cut after {len(lengths) - 1} pieces"
+
+    def test_a_stream_that_skips_to_its_last_event_gives_no_half_call(self, mode: Mode) -> None:
+        """A gateway whose upstream has dropped still sends the end marker."""
+        lengths: list[int] = []
+
+        def skip(whole: Reply) -> Reply:
+            *pieces, last = whole.pieces()
+            lengths.append(len(pieces))
+            return whole.in_pieces([*pieces[: len(lengths) - 1], last])
+
+        client = self.scripted()
+        self._server.default = altered(self._reply(*CALLS), skip)
+        while not lengths or len(lengths) < lengths[0]:
+            with suppress(errors.ProviderError):
+                response = mode.complete(client, REQUEST)
+                calls = response.tool_calls if response.stop_reason is StopReason.TOOL_USE else ()
+                runnable = [call.arguments for call in calls if call.unparsed is None]
+                assert runnable == [call.arguments for call in CALLS][: len(runnable)]
 
     def test_a_reply_may_arrive_in_any_pieces(self, mode: Mode) -> None:
         def bytewise(whole: Reply) -> Reply:

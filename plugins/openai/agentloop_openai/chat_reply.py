@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.transcript import Part, TextPart, ThinkingPart, ToolCallPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
+from agentloop.wire.think_tags import split_thinking
 from agentloop_openai.codec import arguments_text
 from agentloop_openai.endings import is_normal, is_open, judge_ending, stop_reason
 from agentloop_openai.fragments import without_repeats
 from agentloop_openai.readings import read_citations
-from agentloop_openai.think_tags import split_thinking
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletionMessageFunctionToolCallParam

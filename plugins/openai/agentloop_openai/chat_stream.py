@@ -8,11 +8,11 @@ from agentloop.errors import ProviderError
 from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.provider import Usage
 from agentloop.wire import Json
+from agentloop.wire.think_tags import ThinkTags
 from agentloop_openai.chat_reply import calls_in, reasoning_text, split_content
 from agentloop_openai.endings import is_normal
 from agentloop_openai.failures import failure_in
 from agentloop_openai.fragments import CallJoiner
-from agentloop_openai.think_tags import ThinkTags
 
 _JOINED = {"reasoning.text": "text", "reasoning.summary": "summary"}
 

@@ -17,7 +17,7 @@ from agentloop.wire import WireClient
 from agentloop_openai.lessons import MAX_TOKENS_FIELDS
 
 _NO_ROOM = (
-    r"max_\w*tokens.{0,60}(too large|cannot be greater|exceed)|max_new_tokens|\(TPM\): Limit"
+    r"max_\w*tokens.{0,60}(too large|greater|larger|exceed)|max_new_tokens|\(TPM\): Limit"
     r"|maximum context length.*[1-9]\d* (output tokens|in the (completion|output)|tokens for the)"
 )
 # OpenRouter wants credit for the whole allowance before it starts.

@@ -25,13 +25,12 @@ from agentloop.transcript import (
     ToolResultPart,
 )
 from agentloop.wire import Codec, Decoded, Json, schema_in_prompt
-from agentloop.wire.schemas import PLAINEST
+from agentloop.wire.text_calls import CALL_IN_TEXT, with_call_in_text_failed
 from agentloop.wire.truncation import check_prompt
 from agentloop_openai.failures import classify
 from agentloop_openai.lessons import lessons
 from agentloop_openai.models import model_named
-from agentloop_openai.quirks import Quirks
-from agentloop_openai.text_calls import CALL_IN_TEXT, with_call_in_text_failed
+from agentloop_openai.quirks import BASIC_SCHEMAS, Quirks
 
 _PLACE = ("city", "region", "country", "timezone")
 _TEMPLATE_FAULT = r"template|jinja|schema conversion|must alternate"
@@ -115,8 +114,8 @@ class OpenAIStyleCodec(Codec):
         if strict and self.quirks.strict:
             self._not_strict |= strict
             return True
-        if request.tools and self.quirks.schemas != PLAINEST:
-            self.take(self.quirks._replace(schemas=PLAINEST, strict=None))
+        if request.tools and self.quirks.schemas != BASIC_SCHEMAS:
+            self.take(self.quirks._replace(schemas=BASIC_SCHEMAS, strict=None))
             return True
         return False
 

@@ -113,8 +113,13 @@ def _about_max_tokens(
         yield quirks._replace(most_tokens=stated[0])
     elif field in words and re.search(_UNKNOWN_FIELD, words) and str(allowance) not in words:
         yield quirks.refusing(field)
-    elif allowance > _SMALLEST_USUAL_LIMIT and not re.search(r"budget|at least|minimum", words):
+    elif allowance > _SMALLEST_USUAL_LIMIT and _may_be_too_large(words):
         yield quirks._replace(no_limit_from=min(allowance, quirks.no_limit_from))
+
+
+def _may_be_too_large(words: str) -> bool:
+    names_it = re.search(r"max_?\w*tokens", words)
+    return bool(names_it) and not re.search(r"budget|at least|minimum", words)
 
 
 def _about_effort(words: str, request: ModelRequest, quirks: Quirks) -> Iterator[Quirks]:

@@ -73,6 +73,15 @@ class Quirks(NamedTuple):
         return self._replace(refused={*self.refused, name})
 
 
+class _AllKeywordsBut(frozenset[str]):
+    """Holds every keyword except those given, the ones that a schema's author made up included."""
+
+    def __contains__(self, keyword: object) -> bool:
+        return not super().__contains__(keyword)
+
+
+_BASICS = "type title description properties required items enum anyOf minimum maximum"
+BASIC_SCHEMAS = PLAINEST._replace(refused_keywords=_AllKeywordsBut(_BASICS.split()))
 NINE_CHARACTERS = r"[A-Za-z0-9]{9}"
 # Google's stand-in for the signature of a call that Gemini did not make.
 UNSIGNED_CALL = {
@@ -126,7 +135,7 @@ _BY_HOST = {
         documents="image_url",
         foreign_call=UNSIGNED_CALL,
         media=MediaRules(("image/jpeg", "image/png", "image/webp", "image/heic", "image/heif")),
-        schemas=PLAINEST,
+        schemas=BASIC_SCHEMAS,
     ),
     "ollama.com": _OLLAMA,
 }

@@ -6,7 +6,7 @@ from typing import Any
 from agentloop.errors import ProviderError
 from agentloop.events import TextDelta, ThinkingDelta
 from agentloop.wire import Json
-from agentloop_openai.think_tags import ThinkTags
+from agentloop.wire.think_tags import ThinkTags
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "response.refusal.delta": TextDelta,

@@ -34,7 +34,8 @@ def chat_reply(
     def chunks(model: str) -> Iterator[Any]:
         deltas: list[Json] = [fields] if fields else []
         deltas += [{"content": text} for text in texts]
-        deltas += [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(calls)]
+        for index, call in enumerate(calls):
+            deltas += [{"tool_calls": [{"index": index, **each}]} for each in _fragments(call)]
         for delta in deltas:
             yield {"model": model, "choices": [{"index": 0, "delta": delta}]}
         yield {"model": model, "choices": [{"index": 0, "delta": {}, "finish_reason": reason}]}
@@ -50,6 +51,16 @@ def chat_reply(
         return Reply({"model": model, "choices": [choice], "usage": usage or USAGE})
 
     return answer
+
+
+def _fragments(call: Json) -> list[Json]:
+    """A call as OpenAI streams it: first its id and name, and then its arguments."""
+    function = call["function"]
+    if not isinstance(text := function.get("arguments"), str):
+        return [call]
+    halves = text[: len(text) // 2], text[len(text) // 2 :]
+    opening = {**call, "function": {**function, "arguments": ""}}
+    return [opening, *({"function": {"arguments": half}} for half in halves)]
 
 
 def _asked(request: Received) -> tuple[str, bool]:
