@@ -3,12 +3,12 @@
 from agentloop.agent import Agent, run_conversation_result
 from agentloop.compaction import Compaction
 from agentloop.config import Settings, build_client
-from agentloop.decisions import Allow, Ask, Deny
+from agentloop.decisions import Allow, Ask, Deny, Result
 from agentloop.errors import AgentLoopError, ApprovalRequired, ToolError
 from agentloop.fallback import Fallback
 from agentloop.hooks import hookimpl
 from agentloop.limiter import Limiter
-from agentloop.loop import SpendLimit
+from agentloop.loop import LoopOptions, SpendLimit
 from agentloop.provider import HostedTool, ModelOptions
 from agentloop.scope import current_call
 from agentloop.summary import ConversationResult, SummaryOptions
@@ -27,7 +27,9 @@ __all__ = [
     "Fallback",
     "HostedTool",
     "Limiter",
+    "LoopOptions",
     "ModelOptions",
+    "Result",
     "Settings",
     "SpendLimit",
     "SummaryOptions",

@@ -1,5 +1,10 @@
 """Guesses how many tokens a request holds, where no tokenizer is at hand."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+from weakref import ref
+
 from pydantic_core import to_json
 
 from agentloop.provider import ModelRequest
@@ -8,7 +13,26 @@ from agentloop.transcript import Message, Part
 BYTES_PER_TOKEN = 4
 TOKENS_PER_ATTACHMENT = 1500
 
+T = TypeVar("T")
 
+
+def once_per_message(function: Callable[[Message], T]) -> Callable[[Message], T]:
+    """Remember what `function` gives for as long as the message lives, which it must not refer to.
+
+    Each request of a run repeats the messages of the last, so without this a run is quadratic.
+    """
+    known: dict[int, tuple[object, T]] = {}
+
+    @wraps(function)
+    def remembering(message: Message) -> T:
+        if (key := id(message)) not in known:
+            known[key] = ref(message, lambda _: known.pop(key, None)), function(message)
+        return known[key][1]
+
+    return remembering
+
+
+@once_per_message
 def message_tokens(message: Message) -> int:
     """A guess for one message."""
     return sum(map(_part_tokens, message.content))

@@ -1,53 +1,32 @@
 """The facade: an agent is a client, tools and limits, and each of its methods is one run."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
-from agentloop._local.runtime import LocalRuntime, new_id
-from agentloop.client import Call, as_client
+from agentloop._delegation import handoff_tool, sub_agent_tool
+from agentloop._local.begin import RunOptions, RunSettings, begin
+from agentloop._local.runtime import LocalRuntime
+from agentloop._local.setup import Setup, System, ToolSource
+from agentloop._local.watchers import finish_endings
+from agentloop._recovery import unfinished
+from agentloop.client import as_client
 from agentloop.config import Settings, build_client
-from agentloop.decisions import Deny
-from agentloop.errors import ApprovalRequired, ConfigurationError, ToolError, check_types
+from agentloop.errors import AgentLoopError, ConfigurationError, ConversationBusy, check_types
 from agentloop.hooks import register
-from agentloop.loop import Ledger, Plan, Run, SpendLimit
+from agentloop.loop import LoopOptions, Run, SpendLimit, converse
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
-from agentloop.record import well_formed
 from agentloop.run_streams import AsyncRunStream, RunStream
-from agentloop.scope import enclosing_scope
-from agentloop.store import Store
-from agentloop.store._journal import Journal
-from agentloop.summary import (
-    ConversationContext,
-    ConversationResult,
-    Output,
-    SummaryOptions,
-)
-from agentloop.tools import AnyTool, ToolOptions, by_name, output_spec, tool
-from agentloop.transcript import Message, Prompt, Transcript
+from agentloop.store import ConversationInfo, Store
+from agentloop.summary import ConversationResult, Output, SummaryOptions
+from agentloop.tools import AnyTool, ToolOptions
+from agentloop.transcript import Prompt, Transcript
 from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
 
-Tools = Iterable[Callable[..., Any] | HostedTool]
+__all__ = ["Agent", "RunOptions", "ToolSource", "run_conversation_result"]
 
-
-class RunOptions(TypedDict, total=False):
-    """The keywords that every run takes.
-
-    Attributes:
-        conversation_id: Random by default. With a store, a known id continues that conversation.
-        correlation_id: Yours, to group runs. A sub-agent gets its parent's.
-        parent_id: Set for you in a run that a tool starts.
-        deps: In place of the agent's.
-        hooks: In addition to the agent's.
-        decisions: For each waiting call's id: True, False or `Deny(reason)`.
-    """
-
-    conversation_id: str | None
-    correlation_id: str | None
-    parent_id: str | None
-    deps: object
-    hooks: Iterable[object]
-    decisions: Mapping[str, bool | Deny] | None
+Tools = Iterable[Callable[..., Any] | HostedTool | ToolSource]
+Recovered = dict[str, ConversationResult[Any] | AgentLoopError]
+OptionsFor = Callable[[ConversationInfo], Mapping[str, Any]]
 
 
 class Agent:
@@ -56,16 +35,17 @@ class Agent:
     Args:
         tools: Functions, sync or async, and `HostedTool`s.
         client: Any `LLMClient`. It is used as it is, and `build_client` is what adds retries.
-        system: The system prompt.
+        system: The system prompt, or a function of `deps`, sync or async, that gives it for a run.
         name: A label for summaries and traces.
-        deps: Passed to each tool that has a parameter named `deps`.
+        deps: Passed to each tool and hook that has a parameter named `deps`.
         hooks: Objects with `@hookimpl` methods, or the names of installed hooks.
         max_tokens: The allowance for one reply.
         max_iterations: The most model calls in one run.
         deadline_seconds: The longest that one run may take, or None.
         summary_options: The timeline, stall detection and budget warnings.
         model_options: Temperature, reasoning effort, tool choice and the like.
-        spend_limit: The most tokens or dollars for one run.
+        loop_options: Corrections of typed output, calls at once, and the longest result.
+        spend_limit: The most tokens or dollars for one run, or for one conversation.
         store: Where conversations are kept as they happen.
     """
 
@@ -74,7 +54,7 @@ class Agent:
         tools: Tools = (),
         *,
         client: LLMClient,
-        system: str | None = None,
+        system: System | None = None,
         name: str | None = None,
         deps: object = None,
         hooks: Iterable[object] = (),
@@ -83,6 +63,7 @@ class Agent:
         deadline_seconds: float | None = 600.0,
         summary_options: SummaryOptions | None = None,
         model_options: ModelOptions | None = None,
+        loop_options: LoopOptions | None = None,
         spend_limit: SpendLimit | None = None,
         store: Store | None = None,
     ) -> None:
@@ -91,34 +72,38 @@ class Agent:
         if deadline_seconds is not None:
             _check_positive("deadline_seconds", deadline_seconds, int | float)
         check_types(
-            system=(system, str),
+            system=(None if callable(system) else system, str),
             name=(name, str),
             summary_options=(summary_options, SummaryOptions),
             model_options=(model_options, ModelOptions),
+            loop_options=(loop_options, LoopOptions),
             spend_limit=(spend_limit, SpendLimit),
             store=(store, Store),
         )
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise ConfigurationError("tools must be a list of functions.")
-        offered = list(tools)
-        local = by_name(each for each in offered if not isinstance(each, HostedTool))
         # Here and below, `model_construct` spares a start the building of a validator. Options,
         # if there are any, still get checked and copied.
         template = ModelRequest.model_construct(
             **vars(ModelOptions(**vars(model_options))) if model_options else {},
             messages=(),
-            system=system and well_formed(system),
-            tools=tuple(each.schema for each in local.values()),
-            hosted_tools=tuple(each for each in offered if isinstance(each, HostedTool)),
             max_tokens=max_tokens,
         )
-        self.client = as_client(client)
-        self.client.check(template)
-        self.plan = Plan(local, template, summary_options or SummaryOptions.model_construct())
-        self.name, self.deps, self.hooks, self.store = name, deps, register(hooks), store
+        self.client, self.name, self.deps, self.store = as_client(client), name, deps, store
         self.max_iterations, self.deadline_seconds = max_iterations, deadline_seconds
-        self.spend_limit = spend_limit
-        self._needing_deps = [each.name for each in local.values() if each.needs_deps]
+        self.spend_limit, self.hooks = spend_limit, register(hooks)
+        self.summary_options = summary_options or SummaryOptions.model_construct()
+        self._setup = Setup(
+            name=name,
+            client=self.client,
+            tools=[tools] if hasattr(tools, "current_tools") else list(tools),
+            template=template,
+            system=system,
+            deps=deps,
+            hooks=self.hooks,
+            options=loop_options or LoopOptions.model_construct(),
+        )
+        self.plan, self._model_options = self._setup.plan, model_options
         self._owns_client = False
 
     @classmethod
@@ -150,6 +135,20 @@ class Agent:
         agent._owns_client = True
         return agent
 
+    def replace(self, **arguments: Any) -> Self:
+        """A copy with other arguments. It shares this agent's client, and never closes it."""
+        setup, template = self._setup, self.plan.template
+        kept = {
+            "tools": [*setup.tools.values(), *setup.sources, *template.hosted_tools],
+            "system": setup.system,
+            "max_tokens": template.max_tokens,
+            "model_options": self._model_options,
+            "loop_options": setup.options,
+            **{name: getattr(self, name) for name in ("client", "name", "deps", "hooks")},
+            **{name: getattr(self, name) for name in RunSettings._fields},
+        }
+        return type(self)(**kept | arguments)
+
     def run(self, prompt: Prompt, *, output_type: Any = None, **options: Unpack[RunOptions]) -> str:
         """Answer a prompt, and return the text."""
         return self.run_result(prompt, output_type=output_type, **options).text
@@ -162,9 +161,7 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> ConversationResult[Output]:
         """Answer a prompt, and return the text, typed output, transcript and summary."""
-        run = self._begin(prompt, BlockingWaiter(), False, output_type, **options)
-        events: RunStream[Output] = RunStream(run)
-        return drive(events.finish())
+        return drive(self._run(prompt, BlockingWaiter(), output_type, options))
 
     def converse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
@@ -191,7 +188,7 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> RunStream[Output]:
         """Iterate over a run's events, inside `with`. Afterwards it has the `result`."""
-        return RunStream(self._begin(prompt, BlockingWaiter(), True, output_type, **options))
+        return RunStream(*self._begin(prompt, BlockingWaiter(), output_type, options))
 
     async def arun(
         self, prompt: Prompt, *, output_type: Any = None, **options: Unpack[RunOptions]
@@ -207,9 +204,7 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> ConversationResult[Output]:
         """The same as `run_result`, in async code."""
-        run = self._begin(prompt, AsyncioWaiter(), False, output_type, **options)
-        events: AsyncRunStream[Output] = AsyncRunStream(run)
-        return await events.finish()
+        return await self._run(prompt, AsyncioWaiter(), output_type, options)
 
     async def aconverse(
         self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
@@ -237,39 +232,49 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> AsyncRunStream[Output]:
         """The same as `stream`, inside `async with`."""
-        return AsyncRunStream(self._begin(prompt, AsyncioWaiter(), True, output_type, **options))
+        return AsyncRunStream(*self._begin(prompt, AsyncioWaiter(), output_type, options))
 
-    def as_tool(self, description: str, /, **options: Unpack[ToolOptions]) -> AnyTool:
+    def recover(self, options: OptionsFor | None = None) -> Recovered:
+        """Go on with each stored conversation of this agent that a crash or shutdown cut short.
+
+        Args:
+            options: Gives the keywords for one conversation's run, such as its `deps`.
+
+        Returns:
+            By conversation id, the result of its run, or the error that the run ended in.
+        """
+        return drive(self._recover(BlockingWaiter, options))
+
+    async def arecover(self, options: OptionsFor | None = None) -> Recovered:
+        """The same as `recover`, in async code."""
+        return await self._recover(AsyncioWaiter, options)
+
+    def as_tool(
+        self, description: str, /, *, output_type: Any = None, **options: Unpack[ToolOptions]
+    ) -> AnyTool:
         """This agent as a tool that takes a task and returns the answer.
 
-        It runs within the calling run's deadline and spend limit. It gets that run's `deps`,
-        unless it has its own. The tool's `name` is the agent's, unless given.
+        It runs within the calling run's deadline, spend limit and guards. It gets that run's
+        `deps`, unless it has its own. The tool's `name` is the agent's, unless given.
         """
-        if not (name := options.pop("name", None) or self.name):
-            raise ConfigurationError("An agent needs a name to be a tool.")
+        return sub_agent_tool(self._setup, self.arun_result, description, output_type, options)
 
-        async def delegate(task: str, deps: object = None) -> str:
-            try:
-                result = await self.arun_result(task, deps=deps if self.deps is None else None)
-            except ApprovalRequired:
-                raise ToolError(f"{name} stopped at a call that needs approval.") from None
-            status = result.summary.status
-            return result.text if status == "completed" else f"[{status}] {result.text}"
+    def as_handoff(self, description: str, /, **options: Unpack[ToolOptions]) -> AnyTool:
+        """A tool that gives this agent the conversation, for that run and later ones.
 
-        if any(each.needs_approval for each in self.plan.tools.values()):
-            raise ConfigurationError(
-                f"{name} has tools that need approval, and a sub-agent cannot pause its parent. "
-                "Give those tools to the parent, or approve the whole task with needs_approval."
-            )
-        return tool(tool(delegate, **options), name=name, description=description)
+        The tool's `name` is the agent's, unless given.
+        """
+        return handoff_tool(self._setup, description, options)
 
     def close(self) -> None:
-        """Close the client, if `from_env` made it."""
+        """Wait for any async `on_conversation_end`, and close the client if `from_env` made it."""
+        drive(finish_endings(BlockingWaiter(), self.client))
         if self._owns_client:
             self.client.close()
 
     async def aclose(self) -> None:
         """The same as `close`, in async code."""
+        await finish_endings(AsyncioWaiter(), self.client)
         if self._owns_client:
             await self.client.aclose()
 
@@ -285,86 +290,31 @@ class Agent:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def context_for(
-        self,
-        conversation_id: str | None = None,
-        correlation_id: str | None = None,
-        parent_id: str | None = None,
-        deps: object = None,
-    ) -> ConversationContext:
-        """For runtimes: describe a run that is about to start here. Raises if it lacks deps."""
-        if deps is None and self.deps is None and self._needing_deps:
-            raise ConfigurationError(
-                f"The tool {self._needing_deps[0]} takes deps: pass deps= to the agent or the run."
-            )
-        check_types(
-            conversation_id=(conversation_id, str),
-            correlation_id=(correlation_id, str),
-            parent_id=(parent_id, str),
-        )
-        seconds, parent = self.deadline_seconds or math.inf, enclosing_scope()
-        if parent:
-            seconds = min(seconds, parent.seconds_left)
-            parent_id = parent_id or parent.context.conversation_id
-            correlation_id = correlation_id or parent.context.correlation_id
-        return ConversationContext(
-            conversation_id=conversation_id or new_id(),
-            correlation_id=correlation_id,
-            parent_id=parent_id,
-            agent_name=self.name,
-            provider=self.client.name,
-            model=self.client.model,
-            iteration_limit=self.max_iterations,
-            deadline_seconds=None if seconds == math.inf else seconds,
-        )
-
     def _begin(
-        self,
-        start: Prompt | Transcript,
-        waiter: Waiter,
-        stream: bool,
-        output_type: Any,
-        *,
-        conversation_id: str | None = None,
-        correlation_id: str | None = None,
-        parent_id: str | None = None,
-        deps: object = None,
-        hooks: Iterable[object] = (),
-        decisions: Mapping[str, bool | Deny] | None = None,
-        **unknown: object,
-    ) -> Run:
-        if unknown:
-            known = ", ".join(["output_type", *RunOptions.__annotations__])
-            raise TypeError(f"A run takes {known}, but not {min(unknown)}. Is it the agent's?")
-        check_types(decisions=(decisions, Mapping))
-        if decisions and self.store is not None and not conversation_id:
-            raise ConfigurationError(
-                "With a store, decisions need the conversation_id of the run that waits. "
-                "Otherwise it would stay waiting, and could be approved again."
-            )
-        context = self.context_for(conversation_id, correlation_id, parent_id, deps)
-        deps, parent = self.deps if deps is None else deps, enclosing_scope()
-        call = Call(waiter, stream=stream)
-        ledger = Ledger(self.spend_limit, parent.ledger if parent else None)
-        journal = None if self.store is None else Journal(self.store, context)
-        registry = register(hooks, self.hooks) if hooks else self.hooks
-        runtime = LocalRuntime(
-            self.client, call, context, registry, ledger, deps=deps, journal=journal, parent=parent
-        )
-        run = Run(
-            self.plan,
-            runtime,
-            context,
-            start
-            if isinstance(start, Transcript)
-            else Transcript.model_construct(messages=[], started_calls=[]),
-            ledger,
-            prompt=None if isinstance(start, Transcript) else Message.from_prompt(start),
-            output=None if output_type is None else output_spec(output_type),
-            decisions=decisions,
-        )
-        call.deadline = run.deadline
-        return run
+        self, start: Prompt | Transcript, waiter: Waiter, output_type: Any, options: RunOptions
+    ) -> tuple[Run, LocalRuntime]:
+        settings = RunSettings(*(getattr(self, name) for name in RunSettings._fields))
+        options = options if options.get("deps") is not None else {**options, "deps": self.deps}
+        return begin(self._setup, settings, start, waiter, output_type, options)
+
+    async def _run(
+        self, start: Prompt | Transcript, waiter: Waiter, output_type: Any, options: RunOptions
+    ) -> ConversationResult[Any]:
+        return await converse(self._begin(start, waiter, output_type, options)[0])
+
+    async def _recover(self, waiter: Callable[[], Waiter], options: OptionsFor | None) -> Recovered:
+        outcomes: Recovered = {}
+        for info in await waiter().run(lambda: unfinished(self.store, self.name)):
+            given: Any = {"conversation_id": info.id, "correlation_id": info.correlation_id}
+            given |= {"parent_id": info.parent_id, **(options(info) if options else {})}
+            output_type = given.pop("output_type", None)
+            try:
+                outcomes[info.id] = await self._run(Transcript(), waiter(), output_type, given)
+            except ConversationBusy:  # another process is recovering it
+                continue
+            except AgentLoopError as error:
+                outcomes[info.id] = error
+        return outcomes
 
 
 def _check_positive(name: str, value: Any, kind: Any) -> None:

@@ -1,28 +1,25 @@
 """A hook that shortens what is sent once a conversation outgrows the model's context.
 
-The transcript stays whole. A shortening halves the request and then stays as it is, so later
-requests only add to it: prompt caches hit again, and reasoning stays bound to what precedes it.
+The messages stay whole. A shortening halves the request and is then kept in the transcript's notes,
+so later requests only add to it, in any process: prompt caches hit again, and reasoning stays bound
+to what precedes it.
 """
 
 import json
-import sys
-from collections import OrderedDict
 from collections.abc import Awaitable, Sequence
 from itertools import dropwhile, takewhile
-from threading import Lock
 from typing import NamedTuple
 
-from agentloop._tokens import message_tokens, request_tokens
+from agentloop._tokens import message_tokens, once_per_message, request_tokens
 from agentloop.agent import Agent
 from agentloop.errors import ContextLengthExceeded, ProviderError
 from agentloop.hooks import hookimpl
-from agentloop.loop import with_results_cut
-from agentloop.provider import ModelRequest, ModelResponse
-from agentloop.summary import ConversationContext
-from agentloop.tools import CORRECTION
-from agentloop.transcript import Message, Part, TextPart, checksum
+from agentloop.loop import COMPACTION_NOTE, with_results_cut
+from agentloop.provider import ModelRequest
+from agentloop.record import Json
+from agentloop.transcript import Message, Part, TextPart, Transcript, checksum
 
-CONVERSATIONS_REMEMBERED = 10_000
+OVERFLOW_NOTE = "overflowed"
 MIN_CUT = 500
 CLEARED = "[The call finished. Its result was removed to save room.]"
 DROPPED = "[Earlier exchanges were removed to save room.]"
@@ -33,23 +30,18 @@ SUMMARISE = (
 
 
 class _Cut(NamedTuple):
-    """Messages from 1 up to `dropped` are replaced by `note`; results before `cleared` go, and
-    the others are cut at `longest` characters."""
+    """How a request is shortened.
+
+    Attributes:
+        dropped: The messages from 1 up to this one are replaced by `note`.
+        cleared: The messages before this one lose their results.
+        longest: For single messages, their place and the characters that each result keeps.
+    """
 
     dropped: int = 1
     cleared: int = 0
     note: str = DROPPED
-    longest: int = sys.maxsize
-
-
-class _Memory:
-    """What is known of one conversation."""
-
-    cut = _Cut()
-    proof: list[int] | None = None
-    overflowed = False
-    guessed = 1
-    tokens_per_guess = 1.0
+    longest: Sequence[Sequence[int]] = ()
 
 
 class Compaction:
@@ -67,54 +59,40 @@ class Compaction:
         self, max_input_tokens: int | None = None, summariser: Agent | None = None
     ) -> None:
         self._limit, self._summariser = max_input_tokens, summariser
-        self._memories: OrderedDict[str, _Memory] = OrderedDict()
-        self._lock = Lock()
 
-    def _memory(self, context: ConversationContext) -> _Memory:
-        with self._lock:
-            memory = self._memories.setdefault(context.conversation_id, _Memory())
-            self._memories.move_to_end(context.conversation_id)
-            if len(self._memories) > CONVERSATIONS_REMEMBERED:
-                self._memories.popitem(last=False)
-        return memory
-
-    @hookimpl
+    # Last, so that the summariser reads only what the other hooks would let the model read.
+    @hookimpl(trylast=True)
     def prepare_request(
-        self, request: ModelRequest, context: ConversationContext
+        self, request: ModelRequest, transcript: Transcript, notes: Json
     ) -> ModelRequest | Awaitable[ModelRequest]:
         """Apply the conversation's cut, after deepening it if need be."""
-        memory = self._memory(context)
-        if memory.proof != _proof(request.messages, memory.cut):  # another history, same id
-            memory.cut = _Cut()
-        cut = memory.cut
-        if memory.overflowed:
-            cut, memory.overflowed = self._after_overflow(request, cut), False
-        elif self._limit:
-            room = self._limit / memory.tokens_per_guess
-            if request_tokens(_shortened(request, cut)) > room:
-                cut = self._deepen(request, cut, room / 2)
-        if self._summariser and cut.dropped > memory.cut.dropped:
-            return self._summarise(self._summariser, request, memory, cut)
-        return self._apply(request, memory, cut)
+        if request.messages[0].generated:  # the agent that handed over has one of us too
+            return request
+        before = _saved_cut(notes, request.messages)
+        cut, shortened = before, _shortened(request, before)
+        # A cut that was made for this very request has not been answered, and so not counted.
+        is_fresh = notes.get(COMPACTION_NOTE, {}).get("messages") == len(request.messages)
+        if notes.pop(OVERFLOW_NOTE, False):
+            cut = self._after_overflow(request, cut)
+        elif self._limit and not is_fresh:
+            size = request_tokens(shortened)
+            room = self._limit / _tokens_per_guess(shortened, size, transcript)
+            cut = self._deepen(request, cut, room / 2) if size > room else cut
+        if cut == before:
+            return shortened
+        if self._summariser and cut.dropped > before.dropped:
+            return _summarised(self._summariser, request, before, cut, notes)
+        return _keep(request, before, cut, notes)
 
     @hookimpl
-    def on_response(self, response: ModelResponse, context: ConversationContext) -> None:
-        """Correct our guesses by what the provider counted."""
-        memory = self._memory(context)
-        if counted := response.usage.total_input_tokens:
-            memory.tokens_per_guess = min(max(counted / memory.guessed, 0.5), 4.0)
-
-    @hookimpl
-    def recover(
-        self, request: ModelRequest, error: ProviderError, context: ConversationContext
-    ) -> bool:
+    def recover(self, request: ModelRequest, error: ProviderError, notes: Json) -> bool:
         """After an overflow, try again with half as much, if anything is left to take out."""
         if not isinstance(error, ContextLengthExceeded):
             return False
         shorter = _shortened(request, self._after_overflow(request, _Cut()))
-        memory = self._memory(context)
-        memory.overflowed = request_tokens(shorter) < request_tokens(request)
-        return memory.overflowed
+        if can_shorten := request_tokens(shorter) < request_tokens(request):
+            notes[OVERFLOW_NOTE] = True
+        return can_shorten
 
     def _deepen(self, request: ModelRequest, cut: _Cut, target: float) -> _Cut:
         """The gentlest further cut that reaches `target`, or else the deepest there is."""
@@ -138,27 +116,61 @@ class Compaction:
         deeper = self._deepen(request, cut, size / 2)
         if request_tokens(_shortened(request, deeper)) < size:
             return deeper
-        # The last results alone are too much. The model gets their start, or it would ask again.
+        # The last results alone are too much. The model gets part of them, or it would ask again.
+        place, limits = len(request.messages) - 1, _limits(cut)
         lengths = [len(result.content) for result in request.messages[-1].tool_results]
-        longest = min(cut.longest, max(lengths, default=cut.longest))
-        return cut._replace(longest=max(longest // 2, MIN_CUT))
+        if longest := limits.get(place) or max(lengths, default=0):
+            limits[place] = max(longest // 2, MIN_CUT)
+        return cut._replace(longest=[[n, limit] for n, limit in limits.items() if n >= cut.cleared])
 
-    async def _summarise(
-        self, summariser: Agent, request: ModelRequest, memory: _Memory, cut: _Cut
-    ) -> ModelRequest:
-        going = _shortened(
-            request.model_copy(update={"messages": request.messages[: cut.dropped]}), memory.cut
-        )
-        story = [f"{m.role}: {_told(part)}" for m in going.messages for part in m.content]
-        summary = await _summary_of("\n".join(story), summariser)
-        note = f"[Earlier exchanges were replaced by this summary.]\n{summary}"
-        return self._apply(request, memory, cut._replace(note=note))
 
-    def _apply(self, request: ModelRequest, memory: _Memory, cut: _Cut) -> ModelRequest:
-        memory.cut, memory.proof = cut, _proof(request.messages, cut)
-        request = _shortened(request, cut)
-        memory.guessed = max(request_tokens(request), 1) if self._limit else 1
-        return request
+def _limits(cut: _Cut) -> dict[int, int]:
+    return {pair[0]: pair[1] for pair in cut.longest}
+
+
+def _saved_cut(notes: Json, messages: Sequence[Message]) -> _Cut:
+    if saved := notes.get(COMPACTION_NOTE):
+        if saved["proof"] == _proof(messages, cut := _Cut(**saved["cut"])):
+            return cut
+        del notes[COMPACTION_NOTE]  # the history was forked or edited
+    return _Cut()
+
+
+def _keep(request: ModelRequest, before: _Cut, cut: _Cut, notes: Json) -> ModelRequest:
+    shortened = _shortened(request, cut)
+    notes[COMPACTION_NOTE] = {
+        "cut": cut._asdict() | {"longest": list(cut.longest)},
+        "proof": _proof(request.messages, cut),
+        "messages": len(request.messages),
+        "tokens": [request_tokens(_shortened(request, before)), request_tokens(shortened)],
+    }
+    return shortened
+
+
+def _tokens_per_guess(request: ModelRequest, size: int, transcript: Transcript) -> float:
+    """Corrects our guesses by what the provider counted for the request behind the last reply."""
+    own = (c for c in reversed(transcript.charges) if c.outcome == "kept" and not c.sub_agent)
+    if (charge := next(own, None)) is None or not charge.usage.total_input_tokens:
+        return 1.0
+    for message in reversed(request.messages):
+        size -= message_tokens(message)
+        if message.role == "assistant":
+            ratio = charge.usage.total_input_tokens / max(size, 1)
+            # A count far below any tokenizer's is not of this request, and says nothing.
+            return min(max(ratio, 0.5), 4.0) if ratio > 0.1 else 1.0
+    return 1.0
+
+
+async def _summarised(
+    summariser: Agent, request: ModelRequest, before: _Cut, cut: _Cut, notes: Json
+) -> ModelRequest:
+    going = request.model_copy(update={"messages": request.messages[: cut.dropped]})
+    story = [
+        f"{m.role}: {_told(part)}" for m in _shortened(going, before).messages for part in m.content
+    ]
+    summary = await _summary_of("\n".join(story), summariser)
+    note = f"[Earlier exchanges were replaced by this summary.]\n{summary}"
+    return _keep(request, before, cut._replace(note=note), notes)
 
 
 async def _summary_of(story: str, summariser: Agent) -> str:
@@ -173,41 +185,50 @@ async def _summary_of(story: str, summariser: Agent) -> str:
 
 def _proof(messages: Sequence[Message], cut: _Cut) -> list[int]:
     """Tells whether a history is still the one that a cut was made in."""
-    return [checksum(m.content) for m in (*messages[:1], *messages[cut.dropped - 1 : cut.dropped])]
+    ends = 1, cut.dropped, cut.cleared, *(place + 1 for place in _limits(cut))
+    return [
+        checksum(message.content) for end in ends for message in messages[max(end - 1, 0) : end]
+    ]
 
 
 def _is_prompt(message: Message) -> bool:
-    is_ours = message.tool_results or message.text.startswith(CORRECTION)
-    return message.role == "user" and not is_ours
+    return message.written_by_user
 
 
 def _cleared(message: Message) -> Message:
+    return _without_results(message) or message
+
+
+@once_per_message
+def _without_results(message: Message) -> Message | None:
     def bare(part: Part) -> Part:
         if part.type == "tool_result" and (len(part.content) > 4 * len(CLEARED) or part.media):
             return part.model_copy(update={"content": CLEARED, "media": ()})
         return part
 
     if not message.tool_results:
-        return message
+        return None
     return message.model_copy(update={"content": tuple(map(bare, message.content))})
 
 
 def _kept(messages: Sequence[Message], cut: _Cut) -> list[Message]:
-    numbered = enumerate(messages[cut.dropped :], cut.dropped)
-    return [
-        _cleared(message) if n < cut.cleared else with_results_cut(message, cut.longest)
-        for n, message in numbered
-    ]
+    whole_from = max(cut.dropped, cut.cleared)
+    kept = [*map(_cleared, messages[cut.dropped : whole_from]), *messages[whole_from:]]
+    for place, longest in cut.longest:
+        if whole_from <= place < len(messages):
+            kept[place - cut.dropped] = with_results_cut(messages[place], longest)
+    return kept
 
 
 def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
     if cut == _Cut():
         return request
-    first, *gone = request.messages[: cut.dropped]
-    if gone:
-        latest = takewhile(_is_prompt, dropwhile(lambda m: not _is_prompt(m), reversed(gone)))
+    first = request.messages[0]
+    if gone := request.messages[cut.dropped - 1 : 0 : -1]:
+        latest = takewhile(_is_prompt, dropwhile(lambda m: not _is_prompt(m), gone))
         prompt = [part for message in reversed(list(latest)) for part in message.content]
-        first = Message(role="user", content=(*first.content, TextPart(text=cut.note), *prompt))
+        content = (*first.content, TextPart(text=cut.note), *prompt)
+        first = Message(role="user", content=content, generated=True)
     return request.model_copy(update={"messages": (first, *_kept(request.messages, cut))})
 
 

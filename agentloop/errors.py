@@ -58,11 +58,32 @@ class LoopBudgetExceeded(AgentLoopError):
 
 
 class ApprovalRequired(AgentLoopError):
-    """`calls` wait for a decision. Resume `transcript` with `decisions={call.id: True}`."""
+    """`calls` wait for decisions or results. Resume `transcript` with `decisions={id: True}`."""
 
     def __init__(self, message: str, calls: tuple[ToolCallPart, ...] = ()) -> None:
         super().__init__(message)
         self.calls = calls
+
+
+class Blocked(AgentLoopError):
+    """A guard denied the prompt or the model's reply, for this `reason`."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+    @classmethod
+    def of(cls, what: str, reason: str) -> Blocked:
+        """The error for a "prompt" or a "reply"."""
+        return cls(f"The {what} was blocked: {reason or 'no reason was given.'}", reason)
+
+
+class RunCancelled(AgentLoopError):
+    """Someone cancelled the run. Its conversation can go on."""
+
+
+class RunEnded(AgentLoopError):
+    """A message came too late for the run that it was sent to. Start another run with it."""
 
 
 class ProviderError(AgentLoopError):

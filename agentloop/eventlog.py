@@ -21,14 +21,14 @@ from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, well_formed
 from agentloop.summary import UNKNOWN_TOOL, ConversationSummary
 from agentloop.summary import ConversationContext as Context
-from agentloop.transcript import Part, ToolCallPart, ToolResultPart
+from agentloop.transcript import Message, Part, ToolCallPart, ToolResultPart
 
 Redact = Callable[[str], str]
 Content = str | Exception | ToolCallPart | tuple[Part, ...] | None
 
 _IDS = ("conversation_id", "correlation_id", "parent_id", "agent_name")
 _LEVELS = {
-    "text_delta": logging.DEBUG,
+    **dict.fromkeys(("text_delta", "tool_progress"), logging.DEBUG),
     **dict.fromkeys(("retry", "model_error", "stall", "budget_warning"), logging.WARNING),
 }
 
@@ -144,6 +144,24 @@ class _EventLog(ABC):
         facts: Json = {"tool_name": result.tool_name if known else UNKNOWN_TOOL}
         facts |= {"call_id": result.call_id, "is_error": result.is_error, "seconds": seconds}
         self._log("tool_end", context, facts, result=result.content)
+
+    @hookimpl
+    def on_tool_progress(self, call: ToolCallPart, context: Context) -> None:
+        # Never the data, for the same reason as with deltas.
+        self._log("tool_progress", context, {"tool_name": call.tool_name, "call_id": call.id})
+
+    @hookimpl
+    def on_handoff(self, agent: str, previous: str | None, context: Context) -> None:
+        self._log("handoff", context, {"agent": agent, "previous": previous})
+
+    @hookimpl
+    def on_compaction(self, tokens_before: int, tokens_after: int, context: Context) -> None:
+        facts = {"tokens_before": tokens_before, "tokens_after": tokens_after}
+        self._log("compaction", context, facts)
+
+    @hookimpl
+    def on_message(self, message: Message, context: Context) -> None:
+        self._log("message", context, {"message_id": message.id}, content=message.content)
 
     @hookimpl
     def on_stall(self, tool_name: str, count: int, context: Context) -> None:

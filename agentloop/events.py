@@ -2,12 +2,12 @@
 summary is folded from them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from agentloop.errors import ProviderError
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.transcript import ToolCallPart, ToolResultPart
+from agentloop.transcript import Message, ToolCallPart, ToolResultPart
 
 
 @dataclass
@@ -36,6 +36,26 @@ class ThinkingDelta:
     """The next piece of the model's reasoning."""
 
     text: str
+
+
+@dataclass
+class ToolCallDelta:
+    """The next piece of the JSON of a call's arguments. Nothing has checked it yet.
+
+    `index` counts the calls of the reply, from 0. `call_id` is the server's, and may be blank.
+    """
+
+    text: str
+    index: int
+    tool_name: str
+    call_id: str = ""
+
+
+@dataclass
+class PartialOutput:
+    """The typed answer so far, as plain JSON data that has not been validated."""
+
+    output: Any
 
 
 @dataclass
@@ -105,6 +125,45 @@ class ToolFinished:
 
 
 @dataclass
+class ToolProgress:
+    """What a running tool passed to `current_call().emit`."""
+
+    call: ToolCallPart
+    data: Any
+
+
+@dataclass
+class SubAgentEvent:
+    """An event of a run that `call` started."""
+
+    call: ToolCallPart
+    event: "Event"
+
+
+@dataclass
+class HandedOff:
+    """The agent named `agent` has the conversation from the next model call on."""
+
+    agent: str
+    previous: str | None
+
+
+@dataclass
+class Compacted:
+    """Requests are shorter from now on. The counts of tokens are guesses."""
+
+    tokens_before: int
+    tokens_after: int
+
+
+@dataclass
+class MessageRead:
+    """A message that was sent to the run is now in the conversation."""
+
+    message: Message
+
+
+@dataclass
 class StallDetected:
     """The model has asked for the same call `count` times."""
 
@@ -128,7 +187,10 @@ class ConversationEnded:
     summary: ConversationSummary
 
 
-ClientEvent = TextDelta | ThinkingDelta | DeltasDiscarded | RetryScheduled
+Delta = TextDelta | ThinkingDelta | ToolCallDelta
+"""A piece of a reply."""
+
+ClientEvent = Delta | DeltasDiscarded | RetryScheduled
 """What a client's stream yields."""
 
 Event = (
@@ -138,7 +200,13 @@ Event = (
     | ResponseReceived
     | ModelFailed
     | ToolStarted
+    | ToolProgress
+    | SubAgentEvent
     | ToolFinished
+    | PartialOutput
+    | HandedOff
+    | Compacted
+    | MessageRead
     | StallDetected
     | BudgetWarned
     | ConversationEnded
@@ -157,7 +225,7 @@ class ShownDeltas:
 
     def follow(self, step: Step) -> list[Step]:
         """What to pass on for a client's step: a retry first takes back its attempt's deltas."""
-        if isinstance(step, (TextDelta, ThinkingDelta)):
+        if isinstance(step, Delta):
             self._shown = True
         elif isinstance(step, RetryScheduled):
             return [*self.take_back(), step]

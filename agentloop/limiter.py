@@ -1,11 +1,14 @@
 """Keeps the model calls of many agents, threads and event loops under shared limits."""
 
 import math
+import os
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from contextlib import aclosing
 from copy import copy
-from threading import RLock
+from functools import cache
+from itertools import islice
+from threading import RLock, get_ident
 
 from agentloop._tokens import request_tokens
 from agentloop.client import Call, Client, Steps, Wrapper, as_client
@@ -26,6 +29,88 @@ class _Ticket:
 
     def __init__(self, waiter: Waiter, tokens: int) -> None:
         self.waiter, self.tokens = waiter, tokens
+        self.thread, self.blocks = get_ident(), waiter.blocked_threads()
+
+
+class _Queue:
+    """The attempts of one process."""
+
+    def __init__(self, concurrent: float, requests: float, tokens: float) -> None:
+        self._concurrent, self._requests_allowed, self._tokens_allowed = (
+            concurrent,
+            requests,
+            tokens,
+        )
+        self._lock = RLock()  # the garbage collector may end a dropped stream while we hold it
+        self._waiting: OrderedDict[_Ticket, None] = OrderedDict()
+        self._running: set[_Ticket] = set()
+        self._last_minute: deque[_Ticket] = deque()
+        self._by_thread: Counter[int] = Counter()
+        # These block a thread that has other attempts. Waiting for those would be a deadlock.
+        self._overtaking: set[_Ticket] = set()
+        self._tokens = self._changes = 0
+        self.paused_until = 0.0
+
+    async def wait_for_turn(self, ticket: _Ticket, deadline: float) -> bool:
+        """False if the deadline came first."""
+        with self._lock:
+            if any(self._by_thread[thread] for thread in ticket.blocks):
+                self._overtaking.add(ticket)
+            self._waiting[ticket] = None
+            self._by_thread[ticket.thread] += 1
+        while True:
+            with self._lock:
+                seen, free_at = self._changes, self._try_to_admit(ticket)
+            if free_at is None or time.monotonic() >= deadline:
+                return free_at is None
+            await ticket.waiter.until(lambda: self._changes != seen, min(free_at, deadline))  # noqa: B023
+
+    def _is_next(self, ticket: _Ticket) -> bool:
+        first, running = next(iter(self._waiting)), len(self._running)
+        if ticket in self._overtaking:
+            first = next(t for t in self._waiting if t is ticket or t.thread not in ticket.blocks)
+            running = sum(other.thread not in ticket.blocks for other in self._running)
+        return first is ticket and running < self._concurrent
+
+    def _try_to_admit(self, ticket: _Ticket) -> float | None:
+        """None if the attempt may begin, or else when to look again."""
+        now, recent = time.monotonic(), self._last_minute
+        while recent and (recent[0].expires_at or 0) <= now:
+            expired = recent.popleft()
+            expired.counted = False
+            self._tokens -= expired.tokens
+        if not self._is_next(ticket):
+            return math.inf
+        if now < self.paused_until:
+            return self.paused_until
+        # A request larger than the whole allowance goes alone, or it would never go.
+        too_many_tokens = self._tokens + ticket.tokens > self._tokens_allowed
+        if recent and (too_many_tokens or len(recent) >= self._requests_allowed):
+            return recent[0].expires_at
+        ticket.expires_at, ticket.counted = now + MINUTE, True
+        recent.append(ticket)
+        self._running.add(ticket)
+        self._tokens += ticket.tokens
+        self._step_out_of_line(ticket)
+        return None
+
+    def leave(self, ticket: _Ticket, tokens: int) -> None:
+        """End an attempt, or its wait, with the tokens that it used."""
+        with self._lock:
+            self._running.discard(ticket)
+            self._by_thread[ticket.thread] -= 1
+            if not self._by_thread[ticket.thread]:
+                del self._by_thread[ticket.thread]
+            self._tokens += tokens - ticket.tokens if ticket.counted else 0
+            ticket.tokens = tokens
+            self._step_out_of_line(ticket)
+
+    def _step_out_of_line(self, ticket: _Ticket) -> None:
+        self._waiting.pop(ticket, None)
+        self._overtaking.discard(ticket)
+        self._changes += 1
+        for following in (*islice(self._waiting, 1), *self._overtaking):
+            following.waiter.wake()
 
 
 class Limiter:
@@ -52,12 +137,10 @@ class Limiter:
         ]
         if min(limits) < 1:
             raise ConfigurationError("Each limit of a Limiter must be at least 1.")
-        self._concurrent, self._requests_allowed, self._tokens_allowed = limits
-        self._lock = RLock()  # the garbage collector may end a dropped stream while we hold it
-        self._queue: OrderedDict[_Ticket, None] = OrderedDict()
-        self._last_minute: deque[_Ticket] = deque()
-        self._running = self._tokens = self._changes = 0
-        self._paused_until = 0.0
+        self._counts_tokens = tokens_per_minute is not None
+        # A forked child has none of its parent's attempts, and may have copied a lock that is held.
+        self._queue_of = cache(lambda process_id: _Queue(*limits))
+        self._queue_of(os.getpid())
 
     def wrap(self, client: LLMClient) -> Client:
         """`client` under these limits. They apply beneath its retries, to each attempt."""
@@ -69,11 +152,15 @@ class Limiter:
         return whole
 
     async def _exchange(self, client: Client, request: ModelRequest, call: Call) -> Steps:
-        guess = request_tokens(request) if self._tokens_allowed < math.inf else 0
-        ticket = _Ticket(call.waiter, guess)
+        guess = request_tokens(request) if self._counts_tokens else 0
+        queue, ticket = self._queue_of(os.getpid()), _Ticket(call.waiter, guess)
         used = guess
         try:
-            await self._wait_for_turn(ticket, call.deadline, client.name)
+            if not await queue.wait_for_turn(ticket, call.deadline):
+                message = "The deadline passed while the call waited in the limiter."
+                raise ProviderTimeout(message, provider=client.name, request_sent=False)
+            if call.before_attempt:
+                call.before_attempt()
             async with aclosing(client.exchange(request, call)) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):
@@ -82,59 +169,10 @@ class Limiter:
         except RateLimited as error:
             pause = PAUSE_SECONDS if error.retry_after is None else error.retry_after
             resume_at = time.monotonic() + min(pause, MAX_RETRY_AFTER_SECONDS)
-            self._paused_until, used = max(self._paused_until, resume_at), 0
+            queue.paused_until, used = max(queue.paused_until, resume_at), 0
             raise
         finally:
-            self._leave(ticket, used)
-
-    async def _wait_for_turn(self, ticket: _Ticket, deadline: float, provider: str) -> None:
-        with self._lock:
-            self._queue[ticket] = None
-        while True:
-            with self._lock:
-                seen, free_at = self._changes, self._try_to_admit(ticket)
-            if free_at is None:
-                return
-            if time.monotonic() >= deadline:
-                message = "The deadline passed while the call waited in the limiter."
-                raise ProviderTimeout(message, provider=provider, request_sent=False)
-            await ticket.waiter.until(lambda: self._changes != seen, min(free_at, deadline))  # noqa: B023
-
-    def _try_to_admit(self, ticket: _Ticket) -> float | None:
-        """None if the attempt may begin, or else when to look again."""
-        now, recent = time.monotonic(), self._last_minute
-        while recent and (recent[0].expires_at or 0) <= now:
-            expired = recent.popleft()
-            expired.counted = False
-            self._tokens -= expired.tokens
-        if next(iter(self._queue)) is not ticket or self._running >= self._concurrent:
-            return math.inf
-        if now < self._paused_until:
-            return self._paused_until
-        # A request larger than the whole allowance goes alone, or it would never go.
-        too_many_tokens = self._tokens + ticket.tokens > self._tokens_allowed
-        if recent and (too_many_tokens or len(recent) >= self._requests_allowed):
-            return recent[0].expires_at
-        ticket.expires_at, ticket.counted = now + MINUTE, True
-        recent.append(ticket)
-        self._running += 1
-        self._tokens += ticket.tokens
-        del self._queue[ticket]
-        self._wake_first()
-        return None
-
-    def _leave(self, ticket: _Ticket, tokens: int) -> None:
-        with self._lock:
-            self._queue.pop(ticket, None)
-            self._running -= ticket.expires_at is not None
-            self._tokens += tokens - ticket.tokens if ticket.counted else 0
-            ticket.tokens = tokens
-            self._wake_first()
-
-    def _wake_first(self) -> None:
-        self._changes += 1
-        if self._queue:
-            next(iter(self._queue)).waiter.wake()
+            queue.leave(ticket, used)
 
 
 class _Limited(Wrapper):

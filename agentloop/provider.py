@@ -1,9 +1,10 @@
 """What the loop sends to any provider and gets back. Adapters translate these to their API."""
 
-from typing import Annotated, Literal, Protocol, Self, TypeVar, runtime_checkable
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from pydantic import Field, model_validator
 
+from agentloop._usage import Usage, sum_reported
 from agentloop.errors import ProviderError, ProviderUnavailable
 from agentloop.record import Json, Record, Text
 from agentloop.transcript import Message, StopReason, Turn
@@ -21,15 +22,12 @@ __all__ = [
     "ToolChoice",
     "ToolSchema",
     "Usage",
+    "sum_reported",
     "supported_hosted_tools",
 ]
 
 ToolChoice = Literal["auto", "none", "required"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Number = TypeVar("Number", int, float)
-Detail = TypeVar("Detail")
-# Most replies report few of these, so they are written out only when they are set.
-_IfReported = Annotated[Detail | None, Field(exclude_if=lambda value: value is None)]
 
 
 class ToolSchema(Record):
@@ -89,83 +87,6 @@ class ModelRequest(ModelOptions):
     hosted_tools: tuple[HostedTool, ...] = ()
     max_tokens: int | None = Field(default=None, ge=1)
     output_schema: OutputSchema | None = None
-
-
-def add_reported(first: Number | None, second: Number | None) -> Number | None:
-    """Add values of which either may be unreported. The sum is None only if both are."""
-    return second if first is None else first if second is None else first + second
-
-
-class Usage(Record):
-    """Tokens and money, as the provider reported them. None means unreported, never zero.
-
-    Attributes:
-        reasoning_tokens: The part of `output_tokens` that was spent on reasoning.
-        input_includes_cached: Whether `input_tokens` counts the cache reads and writes.
-        cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour.
-        input_audio_tokens: The part of the fresh input that was audio.
-        output_audio_tokens: The part of `output_tokens` that was audio.
-        web_searches: Those that the provider ran and bills. So are `file_searches`, and
-            `code_executions`, which counts the sandbox sessions or calls that are billed.
-        service_tier: In the provider's words, such as "priority", "flex" or "batch".
-        speed: Such as "fast", where the provider sells that apart from the tier.
-        region: Where the model was made to run, such as "us", if the reply says.
-        host: The server that answered, if it is not the provider's own. Its prices may differ.
-            This and the three before it describe one call, so a sum has none of them.
-    """
-
-    input_tokens: int = Field(default=0, ge=0)
-    output_tokens: int = Field(default=0, ge=0)
-    cache_read_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    cost_usd: float | None = None
-    input_includes_cached: bool = False
-    cache_write_1h_tokens: _IfReported[int] = None
-    input_audio_tokens: _IfReported[int] = None
-    output_audio_tokens: _IfReported[int] = None
-    web_searches: _IfReported[int] = None
-    file_searches: _IfReported[int] = None
-    code_executions: _IfReported[int] = None
-    service_tier: _IfReported[str] = None
-    speed: _IfReported[str] = None
-    region: _IfReported[str] = None
-    host: _IfReported[str] = None
-
-    @property
-    def total_input_tokens(self) -> int:
-        """All input, fresh and cached, whichever way it was reported."""
-        if self.input_includes_cached:
-            return self.input_tokens
-        return self.input_tokens + (self.cache_read_tokens or 0) + (self.cache_write_tokens or 0)
-
-    @property
-    def total_tokens(self) -> int:
-        """All input and output."""
-        return self.total_input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        """The sum, whose `input_tokens` always includes cached tokens."""
-        return Usage(
-            input_tokens=self.total_input_tokens + other.total_input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-            input_includes_cached=True,
-            **{name: add_reported(getattr(self, name), getattr(other, name)) for name in _AMOUNTS},
-        )
-
-
-_AMOUNTS = (
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "cache_write_1h_tokens",
-    "reasoning_tokens",
-    "input_audio_tokens",
-    "output_audio_tokens",
-    "web_searches",
-    "file_searches",
-    "code_executions",
-    "cost_usd",
-)
 
 
 class AttemptRecord(Record):

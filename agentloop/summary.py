@@ -32,6 +32,7 @@ class ConversationStatus(StrEnum):
     CANCELLED = "cancelled"
     AWAITING_APPROVAL = "awaiting_approval"
     SPEND_LIMIT = "spend_limit"
+    BLOCKED = "blocked"
 
     @property
     def succeeded(self) -> bool:
@@ -78,7 +79,7 @@ class TurnRecord(Record):
     """One model call and the tool work that it asked for. `index` counts from 1.
 
     A `discarded` reply was cut off and left out of the transcript. A call that failed has an
-    `error_type` and no token counts.
+    `error_type`, and token counts only if the provider reported some.
     """
 
     index: int
@@ -121,7 +122,7 @@ class FailureCount(Record):
 
 
 class Spending(Record):
-    """What a run and its sub-agents spent, which is what a `SpendLimit` is compared with.
+    """What a run and its sub-agents spent.
 
     Attributes:
         usd: Each call's reported cost, or else its estimate. None if any call had neither.
@@ -136,11 +137,14 @@ class ConversationSummary(ConversationContext):
 
     Attributes:
         iterations: The model calls attempted.
-        usage: Of this run's own calls, with cached tokens included in `input_tokens`.
+        usage: Of this run's own attempts, failed ones too. `input_tokens` includes cached tokens.
         estimated_cost_usd: Of this run's own calls, from an `estimate_cost` hook.
         model_seconds: Includes `retry_wait_seconds`.
         tool_seconds: Wall time, so the sum of `tool_duration_seconds` can be greater.
         error_attempts_sent: The attempts of the last call that may have reached the provider.
+        handoffs: The name of each agent that the conversation was handed to in this run.
+        compactions: How often a request was shortened further.
+        steering_messages: How many messages that were sent to the run it has read.
     """
 
     status: ConversationStatus
@@ -167,6 +171,9 @@ class ConversationSummary(ConversationContext):
     error_request_id: str | None = None
     error_attempts_sent: int | None = None
     failed_attempts: tuple[FailureCount, ...] = ()
+    handoffs: tuple[str, ...] = ()
+    compactions: int = 0
+    steering_messages: int = 0
 
     @model_validator(mode="before")
     @classmethod
@@ -197,15 +204,16 @@ class ConversationResult(Generic[Output]):
     transcript: Transcript
     summary: ConversationSummary
     _output: Output | OutputInvalid | None = field(default=None, repr=False)
+    _text: str | None = field(default=None, repr=False)
 
     @property
     def text(self) -> str:
-        """The final assistant text."""
-        return final_text(self.transcript)
+        """The final assistant text, or the result of the tool that ended the run."""
+        return final_text(self.transcript) if self._text is None else self._text
 
     @property
     def output(self) -> Output:
-        """The answer as `output_type`, or None if the run had none.
+        """The answer as `output_type`, or the value of the tool that ended the run, or None.
 
         Raises:
             OutputInvalid: The model refused or was cut off, so there is no such answer.

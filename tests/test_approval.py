@@ -200,8 +200,11 @@ def test_with_a_store_a_decision_must_name_its_conversation(mode, store):
     transcript = desk.pause(FIRST).transcript
     agent = Agent([refund], client=FakeClient("Done."), deps=desk.ran, store=store)
     with pytest.raises(ConfigurationError, match="conversation_id"):
-        mode.run(agent, transcript, decisions={"first": True})
+        mode.run(agent, transcript.fork(), decisions={"first": True})
     assert desk.ran == []
+    mode.run(agent, transcript, decisions={"first": True})  # it knows its own id
+    assert desk.ran == ["first"]
+    assert [info.status for info in store.conversations()] == ["completed"]
 
 
 @pytest.mark.parametrize("idempotent", [False, True])

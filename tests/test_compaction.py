@@ -84,7 +84,7 @@ def test_a_result_that_cannot_fit_is_cut_and_a_prompt_that_cannot_is_an_error(mo
     model = SmallModel(1)
     agent = Agent([read], client=model, hooks=[Compaction()])
     assert mode.run(agent).text == "Fine."
-    assert model.accepted[-1][-1].tool_results[0].content.startswith("x" * 5000)
+    assert model.accepted[-1][-1].tool_results[0].content.count("x") > 5000
     with pytest.raises(ContextLengthExceeded) as caught:
         mode.run(agent, "y" * 50_000)
     assert caught.value.summary.iterations == 1

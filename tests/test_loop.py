@@ -47,7 +47,8 @@ def test_streams_tell_the_whole_run_in_order(mode):
     seen = []
     mode.run(Agent([add], client=FakeClient(call("add", a=1, b=1), "Two.")), events=seen)
     turn = [events.RequestPrepared, events.ResponseReceived]
-    whole = [events.ConversationStarted, *turn, events.ToolStarted, events.ToolFinished]
+    whole = [events.ConversationStarted, turn[0], events.ToolCallDelta, turn[1]]
+    whole += [events.ToolStarted, events.ToolFinished]
     whole += [turn[0], events.TextDelta, turn[1], events.ConversationEnded]
     assert [type(event) for event in seen] == (whole if mode.streamed else [])
 
@@ -176,10 +177,13 @@ def test_a_tool_that_times_out_is_told_so_and_the_run_goes_on(mode, release):
 
 def test_a_long_result_is_sent_cut_and_kept_whole(mode):
     client = FakeClient(call("dump"), call("dump"), "Read.")
-    result = mode.run(Agent([tool(lambda: "x" * 250_000, name="dump")], client=client))
+    result = mode.run(
+        Agent([tool(lambda: "x" * 125_000 + "z" * 125_000, name="dump")], client=client)
+    )
     assert [len(r.content) for r in results(result.transcript)] == [250_000] * 2
     for sent in results(client.requests[2]):
-        assert sent.content.startswith("x" * 200_000 + "\n[Cut")
+        assert sent.content.startswith("x" * 100_000 + "\n[Cut: 50000 of 250000")
+        assert sent.content.endswith("]\n" + "z" * 100_000)
         assert len(sent.content) < 200_100
 
 

@@ -54,7 +54,8 @@ def test_a_run_replays_in_any_mode_with_its_retries(path, server, recorded_in, m
     replay, events = Replay(path), []
     with real_calls(False):
         again = mode.run(Agent([add], client=replay), "What is 2 + 3?", events=events)
-    assert again.transcript == live.transcript
+    assert again.transcript.messages == live.transcript.messages
+    assert again.transcript.charges == live.transcript.charges
     assert (again.summary.usage, counts(again.summary)) == (
         live.summary.usage,
         counts(live.summary),
@@ -220,7 +221,7 @@ def test_a_file_as_windows_saves_it_replays(tmp_path):
         (lambda text: text[: len(text) // 2], "not valid JSON"),
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, .* newer"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, .* newer"),
         (lambda text: text.replace('"continues": 0', '"continues": 1'), "no earlier call"),
         (lambda text: text.replace("RateLimited", "SystemExit"), "error.type: .*not the name"),
         (lambda text: text.replace('"end_turn"', '"nap"'), "calls.1.response.stop_reason"),

@@ -113,8 +113,6 @@ def test_a_sub_agent_on_a_thread_stops_when_its_parent_does(mode):
     assert [(each.status, each.tool_calls) for each in summaries] == [("cancelled", {})]
 
 
-def test_a_sub_agent_needs_a_name_and_cannot_wait_for_approval():
+def test_a_sub_agent_needs_a_name():
     with pytest.raises(ConfigurationError, match="needs a name"):
         Agent(client=FakeClient()).as_tool("Helps.")
-    with pytest.raises(ConfigurationError, match="need approval"):
-        Agent([tool(add, needs_approval=True)], client=FakeClient(), name="a").as_tool("Helps.")

@@ -82,7 +82,15 @@ def test_a_summary_is_frozen_json_with_every_field_and_no_content(mode):
         usage model_seconds tool_seconds retry_wait_seconds tool_duration_seconds
         max_repeated_tool_calls stalled timeline error_type provider_status_code error_phase
         error_request_sent error_request_id error_attempts_sent failed_attempts cache_hit_rate"""
-    assert set(json.loads(saved)) == {*fields.split(), "estimated_cost_usd", "spent", "spans"}
+    assert set(json.loads(saved)) == {
+        *fields.split(),
+        "estimated_cost_usd",
+        "spent",
+        "spans",
+        "handoffs",
+        "compactions",
+        "steering_messages",
+    }
 
 
 def test_the_context_and_the_summary_say_whose_run_it_was(mode):

@@ -61,7 +61,11 @@ def test_a_file_of_each_format_version_resumes(version, mode):
     transcript = load((FIXTURES / f"version-{version}.json").read_bytes())
     assert transcript.messages[1].intact_origin().provider == "example"
     tools = [tool(lambda order: f"ran {order}", name=name) for name in ("charge", "refund")]
-    mode.run(Agent(tools, client=FakeClient("Done.")), transcript)
+    agent = Agent(tools, client=FakeClient("Done."))
+    # Version 1 cannot tell whether a call that had not started was waiting, so it waits.
+    with pytest.raises(ApprovalRequired, match="call_refund"):
+        mode.run(agent, transcript)
+    mode.run(agent, transcript, decisions={"call_refund": True})
     assert [result.content for result in results(transcript)][1:] == [OUTCOME_UNKNOWN, "ran 7"]
 
 
@@ -69,7 +73,7 @@ def test_every_kind_of_part_comes_back_whole():
     transcript = load(SAVED)
     kinds = {type(part) for message in transcript.messages for part in message.content}
     assert kinds == set(get_args(get_args(Part)[0]))
-    assert contains(transcript.model_dump(mode="json"), json.loads(SAVED))
+    assert contains(transcript.model_dump(mode="json"), json.loads(SAVED) | {"version": 2})
     assert load(transcript.model_dump_json()) == transcript
 
 

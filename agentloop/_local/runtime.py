@@ -1,182 +1,292 @@
 """Carries out a run in this process: the loop's `Runtime`, on a client, hooks and a store."""
 
 import os
-import sys
 import time
-from collections.abc import Awaitable, Callable, Collection
-from contextvars import copy_context
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from inspect import isawaitable
-from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from agentloop import events
+from agentloop._local.deciding import decide, in_scope
+from agentloop._local.family import Family, LocalScope
+from agentloop._local.screening import screened
+from agentloop._local.setup import Setup
+from agentloop._local.storing import in_store
 from agentloop._local.tool_job import LocalToolJob
-from agentloop.client import Call, Client, Steps
-from agentloop.decisions import Verdict
-from agentloop.errors import ConfigurationError, ProviderError, StoreError
-from agentloop.events import Event
-from agentloop.hooks import Hooks, Registry, logged
-from agentloop.loop import NO_PRICE, Cancelled, Ledger, ToolJob
-from agentloop.provider import ModelRequest, ModelResponse, Usage
-from agentloop.record import Json
-from agentloop.scope import CURRENT, Scope
-from agentloop.store._journal import Journal
-from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.tools import AnyTool
-from agentloop.transcript import Entry, ToolCallPart, Transcript
-from agentloop.waiting import Job, Overdue
+from agentloop.client import Steps
+from agentloop.errors import ConfigurationError, StoreError
+from agentloop.hooks import QUESTIONS, AfterResponse, BeforePrompt, Question, Registry
+from agentloop.hooks._dispatch import Hooks
+from agentloop.loop import NO_PRICE, Cancelled, Plan, ToolJob, admitted
+from agentloop.provider import ModelRequest, Usage
+from agentloop.record import well_formed
+from agentloop.summary import ConversationSummary
+from agentloop.tools import AnyTool, CheckedCall
+from agentloop.transcript import Message, Prompt, ToolCallPart, ToolResultPart
+from agentloop.waiting import Waiter, drive
 
-WATCHER_GRACE_SECONDS = 0.2
-MAX_WATCHER_SECONDS = 5.0
-STORE_GRACE_SECONDS = 2.0
+Answer = TypeVar("Answer")
 
-T = TypeVar("T")
+_STREAMED_ONLY = events.Delta | events.DeltasDiscarded | events.PartialOutput
 
-_is_done = attrgetter("done")
+
+class _Active(NamedTuple):
+    """The agent that has the conversation, with the deps and hooks that are then in force."""
+
+    setup: Setup
+    deps: object
+    hooks: Hooks
 
 
 class LocalRuntime:
-    """One run's surroundings. `Runtime` says what each method does."""
+    """One run's surroundings, and the handle on it: a `Runtime` and a `LiveRun`."""
 
-    def __init__(
-        self,
-        client: Client,
-        call: Call,
-        context: ConversationContext,
-        registry: Registry,
-        ledger: Ledger,
-        *,
-        deps: object = None,
-        journal: Journal | None = None,
-        parent: Scope | None = None,
-    ) -> None:
-        self._client, self._call, self._waiter, self._context = client, call, call.waiter, context
-        self._ledger, self._deps, self._journal, self._parent = ledger, deps, journal, parent
+    def __init__(self, family: Family, setup: Setup, registry: Registry, deps: object) -> None:
+        self.family, self._setup, self._registry, self._deps = family, setup, registry, deps
+        self._journal, self._waiter = family.journal, family.call.waiter
+        self.record, self.claim_call_id = family.journal.record, family.claim_call_id
         self.now = time.monotonic
-        self._stuck: list[Job[None]] = []
-        self._hooks = Hooks(registry, context)
+        self._members: dict[Setup, _Active] = {}
+        self._plans: dict[Setup, Plan] = {}
+        self._active = self._member(setup)
+        self._tools = setup.tools
+        self._ending_jobs: list[LocalToolJob] = []
+        self._stop: BaseException | None = None
+
+    @property
+    def deadline(self) -> float:
+        return self.family.deadline
 
     def new_id(self) -> str:
         return new_id()
 
     def check(self) -> None:
-        if self._parent and self._parent.cancelled:
+        self._check_stop()
+        self._journal.check()
+
+    def _check_stop(self) -> None:
+        if self._stop:
+            raise self._stop
+        if self.family.above and self.family.above.scope.cancelled:
             raise Cancelled
 
-    async def open(self, transcript: Transcript) -> None:
-        for client in self._client.members() if self._ledger.needs_prices else ():
-            trial = Usage(input_tokens=1, output_tokens=1)
-            if not client.reports_cost and self._price(client.name, client.model, trial) is None:
-                raise ConfigurationError(NO_PRICE.format(f"{client.name}:{client.model}"))
-        if self._journal:
-            current = await self._in_store(partial(self._journal.open, transcript))
-            transcript.messages[:] = current.messages
-            transcript.started_calls[:] = current.started_calls
+    # Opening, saving and closing
 
-    def record(self, entry: Entry) -> None:
-        if self._journal:
-            self._journal.unsaved.append(entry)
+    def hold(self) -> None:
+        self._journal.hold()
+        self._waiter.interrupt = self._check_stop
+        if self.family.above:
+            self._journal.followers.append(self.family.above.follow)
+        self._active = self._member(self._setup.member(self._journal.transcript.agent))
+
+    async def open(self) -> None:
+        current = self._journal.transcript
+        if writer := self.family.writer:
+            opening = partial(writer.open, current.working_copy())
+            current = await in_store(writer, opening, self._waiter, self.deadline)
+            self._journal.followers.append(writer.unsaved.append)
+        self._journal.go_on_from(current)
+        self._active = self._member(self._setup.member(current.agent))
+
+    async def ready(self) -> None:
+        self._check_prices()
+        self._journal.takes_messages = True
+        if self.family.writer:
+            self.family.writer.listen(self)
+        if outbox := self.family.outbox:
+            outbox.is_open = True
+            await outbox.hand_over(outbox.events[-1], self.deadline)
 
     async def save(self) -> None:
-        if self._journal and self._journal.unsaved:
-            await self._in_store(self._journal.flush)
+        await self._save(self._waiter)
+
+    async def _save(self, waiter: Waiter) -> None:
+        for writer in self.family.writers:
+            if writer.unsaved:
+                await in_store(writer, writer.flush, waiter, self.deadline)
+
+    async def close_inbox(self) -> bool:
+        self._journal.check()
+        return self._journal.close_inbox()
 
     async def close(
         self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
     ) -> None:
-        if self._journal and sys.is_finalizing():  # a stream left open at exit: no thread runs now
-            self._journal.close(summarise)
-        elif self._journal:
-            await self._in_store(partial(self._journal.close, summarise), patient)
-
-    async def _in_store(self, function: Callable[[], T], patient: bool = True) -> T:
-        """On a thread, where neither Ctrl-C nor a cancellation can part a write from its record."""
-        deadline = max(self._call.deadline if patient else 0, self.now() + STORE_GRACE_SECONDS)
+        family = self.family
+        self._waiter.interrupt = self._stop = None
         try:
-            return await self._waiter.run(function, deadline)
-        except Overdue:
-            raise StoreError("The store did not answer before the run's deadline.") from None
-
-    async def notify(self, *events: Event) -> None:
-        if not self._hooks.registry:
-            return
-        # Every plain watcher is called before anything is awaited, so no cancellation skips one.
-        if unfinished := [it for event in events for it in self._hooks.watch(event)]:
-            job = self._waiter.start_task(partial(_await_watchers, unfinished))
-            deadline = max(self._call.deadline, self.now() + WATCHER_GRACE_SECONDS)
-            # Once a watcher is stuck, the run stops waiting for any: they go on in the background.
-            deadline = 0 if self._stuck else min(deadline, self.now() + MAX_WATCHER_SECONDS)
-            if not await self._waiter.until(lambda: job.done, deadline):
-                self._stuck.append(job)
-
-    async def prepare_request(self, request: ModelRequest) -> ModelRequest:
-        if "prepare_request" not in self._hooks.registry:
-            return request
-        return await self._hooks.prepare_request(request, self._decide)
-
-    async def before_tool(self, call: ToolCallPart) -> Verdict | None:
-        if "before_tool" not in self._hooks.registry:
-            return None
-        return await self._hooks.before_tool(call, self._decide)
-
-    async def recover(self, request: ModelRequest, error: ProviderError) -> bool:
-        return await self._hooks.recover(request, error, self._decide)
-
-    async def _decide(self, hook: Callable[[], Any]) -> Any:
-        """In a copy of the context, so that no Ctrl-C can leave the scope set in the caller's."""
-        scope, context = self._scope("", self._call.deadline), copy_context()
-        context.run(CURRENT.set, scope)
-        try:
-            if not isawaitable(answer := context.run(hook)):
-                return answer
-            job = context.run(self._waiter.start_task, lambda: answer)
-            return await self._waiter.finish(job, self._call.deadline)
+            if family.abandoned and not family.ended:
+                await family.wind_down()
         finally:
-            scope.open = False
+            self._journal.release()
+            family.ended, family.abandoned = True, []
+            if family.above:
+                family.above.end()
+            if writer := family.writer:
+                closing = partial(writer.close, summarise)
+                await in_store(writer, closing, self._waiter, self.deadline if patient else 0)
 
-    def _scope(self, call_id: str, deadline: float) -> Scope:
-        return Scope(self._context, call_id, deadline, self._ledger, self._hooks, self._parent)
+    # The handle
 
-    def estimate_cost(self, response: ModelResponse) -> float | None:
-        if self._parent is None and "estimate_cost" not in self._hooks.registry:
+    def send(self, prompt: Prompt) -> None:
+        drive(self.deliver(prompt, self._waiter.for_thread()))
+
+    async def deliver(self, prompt: Prompt, waiter: Waiter) -> None:
+        message = Message.from_prompt(prompt)
+        if not self._journal.transcript.has_message(message.id):
+            self._journal.check_takes_messages()
+            question = BeforePrompt(Message.from_prompt(message, id=message.id or new_id()))
+            verdict = await decide(question, self.family, self._active.hooks, waiter)
+            self._journal.queue(admitted(verdict))
+        await self._save(waiter)
+
+    def cancel(self) -> None:
+        self.stop(Cancelled(requested=True))
+
+    def stop(self, reason: BaseException) -> None:
+        """Have the run raise `reason`, wherever it waits."""
+        if self._stop is None and not self.family.ended:
+            self._stop = reason
+            self._waiter.wake()
+            if self.family.outbox:
+                self.family.outbox.on_stop()
+
+    # Events
+
+    async def notify(self, news: Sequence[events.Event]) -> None:
+        family, hooks, outbox = self.family, self._active.hooks, self.family.outbox
+        if not (hooks.bound or family.reader):
+            return
+        unfinished, endings = [], []
+        # Every plain watcher is called before anything is awaited, so no cancellation skips one.
+        for event in news:
+            if isinstance(event, events.ConversationEnded):
+                endings = hooks.watch(event)  # a stream yields it itself, once it has the result
+            elif family.reader or not isinstance(event, _STREAMED_ONLY):
+                unfinished += hooks.watch(event)
+                if outbox:
+                    outbox.put(event)
+            if family.above:
+                family.above.forward(event)
+        try:
+            if unfinished:
+                await family.watchers.run(unfinished, self.deadline)
+        finally:
+            if endings:
+                await family.watchers.end(endings)
+        if family.ended:
+            return
+        if outbox:
+            await outbox.hand_over(news[-1], self.deadline)
+        if (above := family.above) and (reader := above.reader):
+            await reader.wait_for_room(self._waiter, lambda: not above.reader)
+
+    # The active agent
+
+    def _member(self, setup: Setup) -> _Active:
+        if setup not in self._members:
+            above, sources = self.family.above, [(self._registry, self._deps)]
+            deps = self._deps if setup is self._setup or setup.deps is None else setup.deps
+            if setup is not self._setup:
+                deciding = setup.hooks.keys() & {"estimate_cost", *QUESTIONS}
+                sources.append(({name: setup.hooks[name] for name in deciding}, deps))
+                setup.check_deps(deps)
+            hooks = Hooks(self.family.context, sources, above.scope.hooks if above else None)
+            self._members[setup] = _Active(setup, deps, hooks)
+        return self._members[setup]
+
+    async def plan(self, agent: str | None) -> Plan:
+        self._active = setup, deps, _ = self._member(self._setup.member(agent))
+        if (plan := self._plans.get(setup)) is None:
+            self._check_prices()
+            plan = await self._with_system(setup.plan)
+        self._tools = tools = setup.tools_for(deps)
+        if tools is not plan.tools and list(tools.items()) != list(plan.tools.items()):
+            schemas = tuple(tool.schema for tool in tools.values())
+            plan = Plan(tools, plan.template.model_copy(update={"tools": schemas}), plan.options)
+        self._plans[setup] = plan
+        return plan
+
+    async def _with_system(self, plan: Plan) -> Plan:
+        setup, deps, hooks = self._active
+        if not callable(setup.system):
+            return plan
+        text = await in_scope(partial(setup.system, deps), self.family, hooks, self._waiter)
+        if not isinstance(text, str | None):
+            raise ConfigurationError(f"system must return text or None: got {type(text).__name__}.")
+        template = plan.template.model_copy(update={"system": text and well_formed(text)})
+        return plan._replace(template=template)
+
+    async def decide(self, question: Question[Answer]) -> Answer:
+        return await decide(question, self.family, self._active.hooks, self._waiter)
+
+    # Model calls
+
+    def _check_prices(self) -> None:
+        for client in (
+            self._active.setup.client.members() if self.family.ledger.needs_prices else ()
+        ):
+            trial = Usage(input_tokens=1, output_tokens=1)
+            price = self._active.hooks.estimate_cost(client.name, client.model, trial)
+            if not client.reports_cost and price is None:
+                raise ConfigurationError(NO_PRICE.format(f"{client.name}:{client.model}"))
+
+    def estimate_cost(self, provider: str, model: str, usage: Usage) -> float | None:
+        setup, _, hooks = self._active
+        if "estimate_cost" not in hooks.bound:
             return None
         # The name that was asked for comes first: servers answer under dated or internal ones.
-        members = self._client.members()
-        asked = [client.model for client in members if client.name == response.provider]
-        for model in dict.fromkeys([*(asked if len(asked) == 1 else ()), response.model]):
-            if (cost := self._price(response.provider, model, response.usage)) is not None:
+        asked = [client.model for client in setup.client.members() if client.name == provider]
+        for name in dict.fromkeys([*(asked if len(asked) == 1 else ()), model]):
+            if (cost := hooks.estimate_cost(provider, name, usage)) is not None:
                 return cost
         return None
 
-    def _price(self, provider: str, model: str, usage: Usage) -> float | None:
-        cost, scope = self._hooks.estimate_cost(provider, model, usage), self._parent
-        while cost is None and scope:
-            cost, scope = scope.hooks.estimate_cost(provider, model, usage), scope.parent
-        return cost
-
     def ask(self, request: ModelRequest) -> Steps:
-        return self._client.ask(request, self._call)
+        (setup, _, hooks), call = self._active, self.family.call
+        call.stream = self.family.reader is not None
+        if AfterResponse.hook in hooks.bound:
+            return screened(setup.client, request, call, lambda r: self.decide(AfterResponse(r)))
+        call.stream = call.stream or self._plans.get(setup, setup.plan).starts_early
+        return setup.client.ask(request, call)
 
-    def start_tool(
-        self, tool: AnyTool, call: ToolCallPart, arguments: Json, deadline: float
-    ) -> ToolJob:
-        if tool.deps_parameter and self._deps is not None:
-            arguments["deps"] = self._deps
-        return LocalToolJob(tool, call, arguments, self._scope(call.id, deadline), self._waiter)
+    # Tool calls
+
+    async def check_call(self, call: ToolCallPart) -> CheckedCall:
+        return self._tools[call.tool_name].check(call)
+
+    def start_tool(self, checked: CheckedCall, deadline: float) -> ToolJob:
+        (_, deps, hooks), call, keywords = self._active, checked.call, checked.keywords
+        tool: AnyTool = self._tools[call.tool_name]
+        if tool.deps_parameter and deps is not None:
+            keywords = keywords | {"deps": deps}
+        scope = LocalScope(self.family, hooks, call, deadline, delegates=tool.delegates)
+        job = LocalToolJob(tool, call, keywords, scope)
+        if tool.ends_run:
+            self._ending_jobs.append(job)
+        return job
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
-        parent, waiter = self._parent, self._waiter
-        await waiter.until(
-            lambda: any(map(_is_done, jobs)) or (parent and parent.cancelled), deadline
-        )
+        outbox = self.family.outbox
+
+        def has_news() -> bool:
+            return any(job.done for job in jobs) or bool(outbox and outbox.needs_turn)
+
+        await self._waiter.until(has_news, deadline)
+        while outbox and outbox.needs_turn and self.now() < deadline:
+            await outbox.hand_over(None, deadline)
+            if any(job.done for job in jobs):
+                break
+            await self._waiter.until(has_news, deadline)
+
+    def value_of(self, result: ToolResultPart) -> Any:
+        """A guard's change, or a change of process, leaves only the result to read it from."""
+        for job in self._ending_jobs:
+            if job.value and job.value[0] == result:
+                return job.value[1]
+        return self._tools[result.tool_name].output_of(result)
 
 
 def new_id() -> str:
-    """A random id for a conversation or a call."""
+    """A random id for a conversation, a message or a call."""
     return os.urandom(12).hex()
-
-
-async def _await_watchers(unfinished: list[Awaitable[Any]]) -> None:
-    for awaitable in unfinished:
-        with logged(getattr(awaitable, "__name__", "watching this event")):
-            await awaitable

@@ -6,61 +6,122 @@ from inspect import isawaitable
 from threading import Lock
 from typing import Any, TypeVar
 
-from agentloop.errors import ToolError
+from agentloop._local.deciding import decide
+from agentloop._local.family import LocalScope
+from agentloop.errors import AgentLoopError, ApprovalRequired, StoreError, ToolError
+from agentloop.hooks import AfterTool
 from agentloop.loop import Cancelled
 from agentloop.record import Json
-from agentloop.scope import CURRENT, Scope
+from agentloop.scope import CURRENT
 from agentloop.tools import AnyTool, result_of, result_of_error
 from agentloop.transcript import ToolCallPart, ToolResultPart
-from agentloop.waiting import BlockingWaiter, Waiter
+from agentloop.waiting import AsyncioWaiter, Waiter
+
+CANNOT_PAUSE = (
+    "A sub-agent stopped at a call that needs approval, and this tool cannot be paused. It would "
+    "have to come from as_tool, or be idempotent."
+)
 
 T = TypeVar("T")
 
 
 class LocalToolJob:
-    """The loop's `ToolJob`. It begins as it is made."""
+    """The loop's `ToolJob`. It begins as it is made.
+
+    Attributes:
+        value: What the function returned, with the result that stands for it.
+    """
+
+    value: tuple[ToolResultPart, Any] | None = None
 
     def __init__(
-        self, tool: AnyTool, call: ToolCallPart, arguments: Json, scope: Scope, waiter: Waiter
+        self, tool: AnyTool, call: ToolCallPart, keywords: Json, scope: LocalScope
     ) -> None:
-        self._tool, self._call, self._arguments = tool, call, arguments
-        self._scope, self._waiter = scope, waiter
+        self._tool, self._call, self._keywords, self._scope = tool, call, keywords, scope
         self._first = Lock()  # taken by the call as it begins, or else by `cancel`
+        waiter = scope.family.call.waiter
+        if not waiter.blocking:
+            waiter.event_loop()  # so that a thread can find it
         self._job = (waiter.start_task if tool.is_async else waiter.start_thread)(self._perform)
 
     @property
     def done(self) -> bool:
         return self._job.done
 
-    def result(self) -> tuple[ToolResultPart, float]:
-        outcome, seconds = self._job.result()
-        return (result_of(self._call, outcome) if isinstance(outcome, str) else outcome), seconds
+    def result(self) -> tuple[ToolResultPart | None, float]:
+        return self._job.result()
 
     def cancel(self) -> bool:
-        self._scope.abandoned = True
+        self._scope.abandon()
         self._job.cancel()
         return self._first.acquire(False)
 
-    async def _perform(self) -> tuple[ToolResultPart | str, float]:
+    def _own_waiter(self) -> Waiter:
+        return (
+            AsyncioWaiter() if self._tool.is_async else self._scope.family.call.waiter.for_thread()
+        )
+
+    async def _perform(self) -> tuple[ToolResultPart | None, float]:
         if not self._first.acquire(False):
             raise Cancelled
-        tool, call, scope, began = self._tool, self._call, self._scope, time.monotonic()
+        call, scope, began = self._call, self._scope, time.monotonic()
         CURRENT.set(scope)
         try:
             with scope.hooks.around_tool(call):
-                value: Any = tool.function(**self._arguments)
-                if tool.is_async:
-                    value = await _own_cancellation_only(value)
-                elif type(value) is not str and isawaitable(value):  # async, behind a decorator
-                    waiter = BlockingWaiter(self._waiter.event_loop())
-                    value = await waiter.resolve(value, scope.deadline)
-            # Text is left to `result`: a thread that has just woken is slow to build a model.
-            result = value if type(value) is str else result_of(call, value)
-        except Exception as error:
-            result = result_of_error(call, error)
+                value = await self._call_function()
+            result = result_of(call, value)
+            if self._tool.ends_run:
+                self.value = result, value
+        except (Exception, SystemExit) as error:  # argparse and click exit on a bad argument
+            if self._can_go_on_later(error):
+                return None, time.monotonic() - began
+            result = self._failure(error)
         finally:
-            scope.open = False
-        return result, time.monotonic() - began
+            scope.is_open = False
+        seconds = time.monotonic() - began
+        if AfterTool.hook in scope.hooks.bound:
+            question = AfterTool(call, result)
+            result = await decide(question, scope.family, scope.hooks, self._own_waiter())
+        return result, seconds
+
+    async def _call_function(self) -> Any:
+        value: Any = self._tool.function(**self._keywords)
+        if self._tool.is_async:
+            return await _own_cancellation_only(value)
+        if isawaitable(value):  # async, behind a decorator
+            return await self._own_waiter().resolve(value, self._scope.deadline)
+        return value
+
+    def _can_go_on_later(self, error: BaseException) -> bool:
+        """Whether a sub-agent was only stopped. An error that must end our run too is raised."""
+        family = self._scope.family
+        saved = [child for child in self._scope.children if child.number is not None]
+        if not (saved and self._tool.resumable and isinstance(error, AgentLoopError)):
+            return False
+        if time.monotonic() >= family.deadline or family.ledger.objection():
+            return True
+        waits = any(child.transcript.waiting_calls() for child in saved)
+        if waits and isinstance(error, ApprovalRequired):
+            return True
+        if waits or (isinstance(error, StoreError) and family.writers):
+            raise error
+        return False
+
+    def _failure(self, error: BaseException) -> ToolResultPart:
+        """An error result, which owns up to what any sub-agent had done by then."""
+        if isinstance(error, ApprovalRequired):
+            error = ToolError(CANNOT_PAUSE)
+        result = result_of_error(self._call, error)
+        done = [name for child in self._scope.children for name in child.transcript.tools_run()]
+        if not done:
+            return result
+        reason = str(error) if isinstance(error, ToolError) else f"({type(error).__name__})"
+        return ToolResultPart.failure(
+            self._call,
+            f"The sub-agent stopped before it finished. {reason} It had already called "
+            f"{', '.join(dict.fromkeys(done))}, which may have taken effect: check before you "
+            "repeat the task.",
+        )
 
 
 async def _own_cancellation_only(running: Awaitable[T]) -> T:

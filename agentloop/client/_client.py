@@ -1,19 +1,23 @@
 """The base class of clients, which derives every interface from one `exchange`."""
 
+import json
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
+from copy import copy
 from typing import Any, Self, TypeVar
 
 from agentloop.errors import ConfigurationError
 from agentloop.events import (
     ClientEvent,
+    Delta,
     ShownDeltas,
     Step,
     TextDelta,
     ThinkingDelta,
+    ToolCallDelta,
 )
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.waiting import (
@@ -43,7 +47,14 @@ class Call:
         waiter: The only thing that `exchange` may await, apart from other clients.
         stream: Whether anyone wants deltas.
         deadline: The exchange must have ended by then.
+        before_attempt: A wrapper that has held an attempt back calls this before it lets the
+            attempt go. It raises if the run may spend no more.
+        review: Set while the run has `after_response` guards. It gives a reply as they leave it,
+            or raises `Blocked`. A wrapper that keeps replies must keep that one, and no deltas.
     """
+
+    before_attempt: Callable[[], None] | None = None
+    review: Callable[[ModelResponse], Awaitable[ModelResponse]] | None = None
 
     def __init__(self, waiter: Waiter, *, stream: bool = False, deadline: float = math.inf) -> None:
         self.waiter, self.stream, self.deadline = waiter, stream, deadline
@@ -59,8 +70,8 @@ class Call:
 
     def replace(self, waiter: Waiter, deadline: float) -> "Call":
         """A call of the same run, with its `state`, for another thread or task."""
-        other = Call(waiter, stream=self.stream, deadline=deadline)
-        other._states = self._states
+        other = copy(self)
+        other.waiter, other.deadline, other._give_way_at = waiter, deadline, math.inf
         return other
 
     @property
@@ -190,8 +201,11 @@ class Client(ABC):
         return events(), lambda: response
 
 
-def deltas_of(response: ModelResponse) -> Iterator[TextDelta | ThinkingDelta]:
+def deltas_of(response: ModelResponse) -> Iterator[Delta]:
     """A whole reply as deltas, for a consumer that wants a stream where there was none."""
     for part in response.content:
         if (part.type == "text" or part.type == "thinking") and part.text:
             yield TextDelta(part.text) if part.type == "text" else ThinkingDelta(part.text)
+    for index, call in enumerate(response.tool_calls):
+        text = call.unparsed or json.dumps(call.arguments, ensure_ascii=False, default=str)
+        yield ToolCallDelta(text, index, call.tool_name, call.id)

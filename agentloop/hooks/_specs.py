@@ -1,7 +1,11 @@
 """The hooks that an object may implement, each marked with `@hookimpl`.
 
 An implementation names only the arguments that it needs, and may be `async` except where noted.
-Hooks run in the order given. A watching hook (`on_...`) that fails is logged and changes nothing.
+Each may also ask for `deps`. One that decides may ask for the `transcript`, to read, and for
+`notes`, a dict of JSON that is kept in the transcript.
+
+Hooks run in the order given, and those marked `trylast=True` after all others. A watching
+hook (`on_...`) that fails is logged and changes nothing.
 """
 
 from contextlib import AbstractContextManager
@@ -9,12 +13,12 @@ from typing import Any, Protocol
 
 import pluggy
 
-from agentloop.decisions import Verdict
+from agentloop.decisions import Deny, Verdict
 from agentloop.errors import ProviderError
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationContext as Context
 from agentloop.summary import ConversationSummary
-from agentloop.transcript import ToolCallPart, ToolResultPart
+from agentloop.transcript import Message, ToolCallPart, ToolResultPart
 
 hookimpl = pluggy.HookimplMarker("agentloop")
 hookspec = pluggy.HookspecMarker("agentloop")
@@ -73,6 +77,22 @@ class HookSpecs(Protocol):
         """A call has its result, whether it ran or not. `known` is false for a made-up tool."""
 
     @hookspec
+    def on_tool_progress(self, call: ToolCallPart, data: Any, context: Context) -> None:
+        """A running tool has reported progress."""
+
+    @hookspec
+    def on_handoff(self, agent: str, previous: str | None, context: Context) -> None:
+        """The conversation was handed to the agent of this name."""
+
+    @hookspec
+    def on_compaction(self, tokens_before: int, tokens_after: int, context: Context) -> None:
+        """Requests are shorter from now on."""
+
+    @hookspec
+    def on_message(self, message: Message, context: Context) -> None:
+        """A message that was sent to the run is now in the conversation."""
+
+    @hookspec
     def on_stall(self, tool_name: str, count: int, context: Context) -> None:
         """The model has repeated a call as often as `stall_threshold`."""
 
@@ -96,6 +116,26 @@ class HookSpecs(Protocol):
     @hookspec
     def before_tool(self, call: ToolCallPart, context: Context) -> Verdict | None:
         """Judge a call. Deny beats ask beats allow, and an exception or other value denies."""
+
+    @hookspec
+    def before_prompt(self, message: Message, context: Context) -> Message | Deny | None:
+        """Return a changed copy of a user's message, or deny it. An exception denies."""
+
+    @hookspec
+    def after_response(
+        self, response: ModelResponse, context: Context
+    ) -> ModelResponse | Deny | None:
+        """Return a changed copy of a reply, or deny it. An exception denies."""
+
+    @hookspec
+    def after_tool(
+        self, call: ToolCallPart, result: ToolResultPart, context: Context
+    ) -> ToolResultPart | Deny | None:
+        """Return a changed copy of a tool's result, or deny it. An exception denies."""
+
+    @hookspec
+    def check_output(self, output: Any, context: Context) -> Deny | None:
+        """Deny a typed answer, to send it back for correction. An exception denies."""
 
     @hookspec
     def recover(self, request: ModelRequest, error: ProviderError, context: Context) -> bool | None:

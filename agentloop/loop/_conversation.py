@@ -1,122 +1,125 @@
 """A run from start to summary. The transcript alone says what comes next, so resuming is the
 same as running."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any
 
 from agentloop.decisions import check_decisions
 from agentloop.errors import (
+    AgentLoopError,
     ApprovalRequired,
+    Blocked,
+    ConfigurationError,
     LoopBudgetExceeded,
     OutputInvalid,
     ProviderError,
+    RunCancelled,
     StoreError,
     TranscriptError,
 )
-from agentloop.events import ConversationEnded, ConversationStarted, Event
-from agentloop.loop._batch import Batch
+from agentloop.events import ConversationEnded, ConversationStarted
+from agentloop.loop import _prompts as prompts
 from agentloop.loop._run import Run
-from agentloop.loop._turn import Turns
-from agentloop.provider import StopReason
+from agentloop.loop._runtime import Cancelled
+from agentloop.loop._steps import Stepper
 from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
-from agentloop.tools import CORRECTION
-from agentloop.transcript import Message
-
-OUTPUT_CORRECTIONS = 2
-
-_ENDINGS = {StopReason.REFUSAL: Status.REFUSED, StopReason.MAX_TOKENS: Status.TRUNCATED}
+from agentloop.transcript import Transcript
 
 
-async def converse(run: Run) -> AsyncGenerator[Event, None]:
-    """Yield a run's events. However it ends, it makes one summary and tells the hooks."""
-    run.begun = True
+async def converse(run: Run) -> ConversationResult[Any]:
+    """Carry out a run. However it ends, it makes one summary and tells the hooks."""
     try:
-        started = await run.emit(ConversationStarted(run.context))
         await _open(run)
-        yield started
-        turns, ending = Turns(run), None
-        while ending is None:
-            last = run.transcript.messages[-1]
-            if calls := run.transcript.pending_tool_calls():
-                work = Batch(run).perform(calls)
-            elif last.role == "user" or last.stop_reason is StopReason.PAUSED:
-                work = turns.take()
-            else:
-                ending = _conclude(run, last)
-                continue
-            async with aclosing(work) as events:
-                async for event in events:
-                    yield event
-            for warning in run.tally.warnings(run.context, run.runtime.now()):
-                yield await run.emit(warning)
-        status, output = ending
+        status, output, text = await Stepper(run).until_done()
         summary = await _close(run, status, None)
     except BaseException as error:
-        await _fail(run, error)
-        raise
+        if not (isinstance(error, Cancelled) and error.requested):
+            await _fail(run, error)
+            raise
+        await _fail(run, cancelled := RunCancelled("The run was cancelled."))
+        raise cancelled from None
     if isinstance(output, OutputInvalid):
         output.summary, output.transcript = summary, run.transcript
-    run.result = ConversationResult(run.transcript, summary, output)
-    yield ConversationEnded(summary)
+    run.result = ConversationResult(run.transcript, summary, output, text)
+    return run.result
 
 
 async def _open(run: Run) -> None:
-    run.transcript.check_invariants()
-    await run.runtime.open(run.transcript)
-    pending = [] if run.prompt else [call.id for call in run.transcript.pending_tool_calls()]
-    check_decisions(run.decisions, pending)
-    if run.prompt:
-        for result in run.transcript.closing_results():
-            run.record(result)
-        run.record(run.prompt)
-    if not run.transcript.messages:
+    transcript = run.transcript
+    run.emit(ConversationStarted(run.context))
+    await run.announce()
+    run.runtime.hold()
+    run.stage = "held"
+    transcript.check_invariants()
+    own_charges = len(transcript.charges)
+    has_new_prompt = await prompts.guard_given(run)
+    own_charges = len(transcript.charges) - own_charges  # a guard may have called a model
+    await run.runtime.open()
+    run.stage = "open"
+    if run.tally.first_charge is None:
+        run.tally.first_charge = len(transcript.charges) - own_charges
+    if not (run.prompt or transcript.messages or transcript.inbox):
         raise TranscriptError("The transcript is empty, and nothing is stored under its id.")
+    if run.decisions:  # a prompt gives up the calls that wait
+        check_decisions(run.decisions, Transcript() if run.prompt else transcript)
+    _identify(run)
+    if run.prompt:
+        await prompts.add_prompt(run, run.prompt)
+    elif has_new_prompt:
+        prompts.start_budget(run)
+    await run.runtime.ready()
 
 
-def _conclude(run: Run, answer: Message) -> tuple[Status, Any] | None:
-    """The status and output of a final answer, or None after asking for a correction."""
-    status = _ENDINGS.get(answer.stop_reason or StopReason.END_TURN, Status.COMPLETED)
-    if run.output is None:
-        return status, None
-    if status is not Status.COMPLETED:
-        return status, OutputInvalid(f"The run has no output, because it ended as {status}.")
-    try:
-        return status, run.output.parse(answer)
-    except OutputInvalid as problem:
-        # Recorded even when we give up, so that a resume asks the model again.
-        correction = f"{CORRECTION} {problem}\nSend the corrected JSON only."
-        run.record(Message.from_prompt(correction))
-        run.tally.corrections += 1
-        if run.tally.corrections > OUTPUT_CORRECTIONS:
-            raise OutputInvalid(f"The model's answer still does not fit: {problem}") from None
-    return None
+def _identify(run: Run) -> None:
+    context, known = run.context, run.transcript.identity
+    if known is None or known.conversation_id != context.conversation_id:
+        run.record(prompts.identity_of(run))
+    elif known.parent_id and not context.parent_id and known.agent_name != context.agent_name:
+        raise ConfigurationError(
+            f"The conversation {known.conversation_id!r} is that of the sub-agent "
+            f"{known.agent_name!r}. Resume its parent, {known.parent_id!r}, instead."
+        )
 
 
 def _status_of(error: BaseException) -> Status:
-    if isinstance(error, LoopBudgetExceeded) and error.status:
-        return error.status
-    if isinstance(error, ApprovalRequired):
-        return Status.AWAITING_APPROVAL
-    if isinstance(error, ProviderError):
-        return Status.PROVIDER_ERROR
-    return Status.ERROR if isinstance(error, Exception) else Status.CANCELLED
+    match error:
+        case LoopBudgetExceeded() if error.status:
+            return error.status
+        case ApprovalRequired():
+            return Status.AWAITING_APPROVAL
+        case Blocked():
+            return Status.BLOCKED
+        case ProviderError():
+            return Status.PROVIDER_ERROR
+        case Exception() if not isinstance(error, RunCancelled):
+            return Status.ERROR
+    return Status.CANCELLED
 
 
 async def _fail(run: Run, error: BaseException) -> None:
     """End the run. Its error, or any that arrives meanwhile, gets the summary and transcript."""
     try:
-        if run.prompt and not run.transcript.messages:
-            run.transcript.apply(run.prompt)
         if run.summary is None:
-            await _close(run, _status_of(error), error)
+            status, limit = _status_of(error), run.ledger.limit
+            if status is Status.SPEND_LIMIT and limit and run.ledger.own_objection():
+                prompts.start_budget(run)  # whoever goes on from here means to spend again
+            await _close(run, status, error)
     except BaseException as later:
         error = later
         raise
     finally:
+        prompts.keep_unsent(run)
+        _attach(error, run)
+
+
+def _attach(error: Any, run: Run) -> None:
+    """Leave a user's exception alone if it has its own use for these names."""
+    summary = getattr(error, "summary", None)
+    is_ours = isinstance(summary, ConversationSummary) or isinstance(error, AgentLoopError)
+    if is_ours or not (hasattr(error, "summary") or hasattr(error, "transcript")):
         with suppress(AttributeError):  # a frozen exception
-            error.summary, error.transcript = run.summary, run.transcript  # type: ignore[attr-defined]
+            error.summary, error.transcript = run.summary, run.transcript
 
 
 async def _close(run: Run, status: Status, error: BaseException | None) -> ConversationSummary:
@@ -126,7 +129,7 @@ async def _close(run: Run, status: Status, error: BaseException | None) -> Conve
 
     def summarise(failure: StoreError | None) -> ConversationSummary:
         ending = (Status.ERROR, failure) if failure else (status, error)
-        return run.tally.summary(run.context, *ending, run.ledger.spent, now)
+        return run.tally.summary(run.context, *ending, run.transcript, now)
 
     failure = None
     try:
@@ -143,5 +146,6 @@ async def _close(run: Run, status: Status, error: BaseException | None) -> Conve
         raise
     finally:
         run.summary = summary = summarise(failure)
-        await run.emit(ConversationEnded(summary))
+        run.emit(ConversationEnded(summary))
+        await run.announce(save=False)
     return summary

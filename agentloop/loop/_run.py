@@ -1,16 +1,16 @@
 """One run's state, and the few moves that every part of the loop makes on it."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal
 
-from agentloop.decisions import Deny
+from agentloop.decisions import Decision
 from agentloop.errors import LoopBudgetExceeded
 from agentloop.events import Event
 from agentloop.loop._plan import Plan
-from agentloop.loop._runtime import Runtime
+from agentloop.loop._runtime import Runtime, ToolJob
 from agentloop.loop._spending import Ledger
 from agentloop.loop._tally import Tally
+from agentloop.provider import Usage
 from agentloop.summary import (
     ConversationContext,
     ConversationResult,
@@ -18,73 +18,84 @@ from agentloop.summary import (
     ConversationSummary,
 )
 from agentloop.tools import OutputSpec
-from agentloop.transcript import Entry, Message, Transcript
-
-E = TypeVar("E", bound=Event)
+from agentloop.transcript import Charge, Message, Transcript
 
 
 class Run:
     """What `converse` works on.
 
     Attributes:
-        prompt: A message to add once the transcript is up to date with the store.
+        tally: A new one, or an earlier one to go on counting from.
+        stage: Whether the run holds its transcript yet, and has brought it up to date.
+        prompt: A message that has yet to be added.
         decisions: Answers for the calls that were pending when the run began.
-        tally: Pass an earlier one to go on counting from it, with its deadline.
-        deadline: When the run must have ended.
+        lingering: The calls that timed out and may still be at work, each with its timeout and
+            whether it is `parallel_safe`.
         summary: Set when the run has ended.
         result: Set when the run has ended without an error.
     """
 
     def __init__(
         self,
-        plan: Plan,
         runtime: Runtime,
         context: ConversationContext,
         transcript: Transcript,
         ledger: Ledger,
+        tally: Tally,
         *,
         prompt: Message | None = None,
         output: OutputSpec | None = None,
-        decisions: Mapping[str, bool | Deny] | None = None,
-        tally: Tally | None = None,
+        decisions: Mapping[str, Decision] | None = None,
     ) -> None:
-        self.plan, self.runtime, self.context = plan, runtime, context
-        self.transcript, self.ledger, self.prompt, self.output = transcript, ledger, prompt, output
+        self.runtime, self.context, self.transcript = runtime, context, transcript
+        self.ledger, self.tally, self.prompt, self.output = ledger, tally, prompt, output
         self.decisions = dict(decisions or {})
-        self.tally = tally or Tally(runtime.now(), plan.summary_options, frozenset(plan.tools))
-        seconds = context.deadline_seconds
-        self.deadline = math.inf if seconds is None else self.tally.began + seconds
-        self.begun = False
-        self.unannounced: list[Event] = []
+        self.record = runtime.record
+        self.stage: Literal["new", "held", "open"] = "new"
+        self.lingering: dict[ToolJob, tuple[float, bool]] = {}
         self.summary: ConversationSummary | None = None
         self.result: ConversationResult[Any] | None = None
+        self._unannounced: list[Event] = []
 
-    def record(self, entry: Entry) -> None:
-        """Change the transcript."""
-        self.transcript.apply(entry)
-        self.runtime.record(entry)
+    async def plan(self, agent: str | None) -> Plan:
+        """Turn to the agent of this name, or else to the run's own."""
+        plan = await self.runtime.plan(agent)
+        if not plan.tools.keys() <= self.tally.tool_names:
+            self.tally.tool_names = self.tally.tool_names.union(plan.tools)
+        return plan
 
-    def note(self, event: E) -> E:
+    def emit(self, event: Event) -> None:
         """Count an event at once, so that no interruption can lose it. `announce` follows."""
         self.tally.add(event, self.runtime.now())
-        self.unannounced.append(event)
-        return event
+        self._unannounced.append(event)
 
-    async def announce(self) -> list[Event]:
-        """Tell the hooks all that was noted, and return it for the stream."""
-        events, self.unannounced = self.unannounced, []
-        await self.runtime.notify(*events)
-        return events
+    async def announce(self, *, save: bool = True) -> None:
+        """Tell of all that was emitted, once all that was recorded is stored."""
+        if save:
+            await self.runtime.save()
+        if self._unannounced:
+            events, self._unannounced = self._unannounced, []
+            await self.runtime.notify(events)
 
-    async def emit(self, event: E) -> E:
-        """Count an event, tell the hooks, and return it for the stream."""
-        self.note(event)
-        await self.announce()
-        return event
+    def charge(
+        self, provider: str, model: str, usage: Usage, outcome: Literal["kept", "cut", "failed"]
+    ) -> float | None:
+        """Record what an attempt used, and return its estimated cost."""
+        cost = self.runtime.estimate_cost(provider, model, usage) if usage.total_tokens else None
+        self.record(
+            Charge(
+                provider=provider,
+                model=model,
+                usage=usage,
+                estimated_cost_usd=cost,
+                outcome=outcome,
+            )
+        )
+        return cost
 
     def check_time(self, cause: BaseException | None = None) -> None:
-        """Raise if the deadline has passed, or if nobody waits for the run any longer."""
-        if self.runtime.now() >= self.deadline:
+        """Raise if the deadline has passed, or if the run should stop for another reason."""
+        if self.runtime.now() >= self.runtime.deadline:
             raise LoopBudgetExceeded(
                 f"The run reached its deadline of {self.context.deadline_seconds:g} seconds.",
                 ConversationStatus.DEADLINE_EXCEEDED,

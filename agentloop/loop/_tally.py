@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from agentloop import events
 from agentloop.errors import ProviderError
-from agentloop.provider import AttemptRecord, Usage, add_reported
+from agentloop.loop._spending import spending_of
+from agentloop.provider import AttemptRecord, Usage, sum_reported
 from agentloop.record import Json
 from agentloop.summary import (
     UNKNOWN_TOOL,
@@ -17,25 +18,29 @@ from agentloop.summary import (
     ConversationSummary,
     FailureCount,
     Span,
-    Spending,
     SummaryOptions,
     TurnRecord,
 )
-from agentloop.transcript import ToolCallPart
+from agentloop.transcript import ToolCallPart, Transcript
 
 
 @dataclass(eq=False, repr=False)
 class Tally:
-    """The counts so far. It is plain data, so a runtime can carry it to another process."""
+    """The counts so far. It is plain data, so a runtime can carry it to another process.
+
+    Tokens and money are not here: the run's are the transcript's charges from `first_charge` on.
+    """
 
     began: float
     options: SummaryOptions
-    tool_names: frozenset[str]
+    tool_names: frozenset[str] = frozenset()
+    first_charge: int | None = None
     iterations: int = 0
     corrections: int = 0
     retries: int = 0
-    usage: Usage = field(default_factory=lambda: Usage(input_includes_cached=True))
-    estimated_cost_usd: float | None = None
+    handoffs: list[str] = field(default_factory=list)
+    compactions: int = 0
+    steering_messages: int = 0
     model_seconds: float = 0.0
     tool_seconds: float = 0.0
     retry_wait_seconds: float = 0.0
@@ -75,6 +80,12 @@ class Tally:
             self._add_span("wait", None, now, event.attempt.wait_seconds)
         elif isinstance(event, events.ModelFailed):
             self.interrupt(event.error, now, failed=True)
+        elif isinstance(event, events.HandedOff):
+            self.handoffs.append(event.agent)
+        elif isinstance(event, events.Compacted):
+            self.compactions += 1
+        elif isinstance(event, events.MessageRead):
+            self.steering_messages += 1
 
     def interrupt(self, error: BaseException | None, now: float, *, failed: bool = False) -> None:
         """End the work under way, if any: a model call `failed`, or the run stopped."""
@@ -91,8 +102,6 @@ class Tally:
 
     def _add_response(self, event: events.ResponseReceived, now: float) -> None:
         response, usage = event.response, event.response.usage
-        self.usage += usage
-        self.estimated_cost_usd = add_reported(self.estimated_cost_usd, event.estimated_cost_usd)
         if failure := response.failure():
             self.failures.append(AttemptRecord.failure(response.attempts, failure))
         facts: Json = {}
@@ -194,10 +203,12 @@ class Tally:
         context: ConversationContext,
         status: ConversationStatus,
         error: BaseException | None,
-        spent: Spending,
+        transcript: Transcript,
         now: float,
     ) -> ConversationSummary:
         """The summary of a run that ends now."""
+        charges = [] if self.first_charge is None else transcript.charges[self.first_charge :]
+        own = [charge for charge in charges if not charge.sub_agent]
         most_repeated = max(self.repeats.values(), default=0)
         threshold = self.options.stall_threshold
         kinds = Counter((r.error_type, r.phase, r.request_sent) for r in self.failures)
@@ -210,9 +221,12 @@ class Tally:
             tool_calls=self.tool_calls,
             tool_errors=self.tool_errors,
             provider_retries=self.retries,
-            usage=self.usage,
-            estimated_cost_usd=self.estimated_cost_usd,
-            spent=spent,
+            usage=Usage.total([charge.usage for charge in own]),
+            estimated_cost_usd=sum_reported(charge.estimated_cost_usd for charge in own),
+            spent=spending_of(charges),
+            handoffs=tuple(self.handoffs),
+            compactions=self.compactions,
+            steering_messages=self.steering_messages,
             model_seconds=self.model_seconds,
             tool_seconds=self.tool_seconds,
             retry_wait_seconds=self.retry_wait_seconds,

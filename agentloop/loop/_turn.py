@@ -1,143 +1,202 @@
-"""Asks the model, and puts its reply in the transcript if the reply is fit to keep."""
+"""Asks the model, and puts its reply in the transcript if the reply is fit to keep.
 
-from collections.abc import AsyncGenerator
+Every attempt that reports usage is charged, whatever becomes of its reply.
+"""
+
 from contextlib import aclosing
+from typing import Literal, cast
 
-from agentloop.errors import ContextLengthExceeded, LoopBudgetExceeded, ProviderError
-from agentloop.events import (
-    AttemptStarted,
-    Event,
-    ModelFailed,
-    RequestPrepared,
-    ResponseReceived,
-    ShownDeltas,
-    TextDelta,
-    ThinkingDelta,
-    UsageReported,
-)
+from agentloop import events
+from agentloop.errors import Blocked, ContextLengthExceeded, LoopBudgetExceeded, ProviderError
+from agentloop.hooks import PrepareRequest, Recover
+from agentloop.loop._early import EarlyStarts
+from agentloop.loop._partial import PartialAnswer
+from agentloop.loop._plan import Plan
+from agentloop.loop._request import MAX_OUTPUT_TOKENS, RequestBuilder
 from agentloop.loop._run import Run
+from agentloop.loop._runtime import Cancelled
 from agentloop.provider import ModelRequest, ModelResponse, StopReason
-from agentloop.record import Json
 from agentloop.summary import ConversationStatus as Status
-from agentloop.transcript import Message, Part
+from agentloop.transcript import Message, Offer, Part, TextPart
 
-MAX_OUTPUT_TOKENS = 64_000
-MAX_RESULT_CHARACTERS = 200_000
+COMPACTION_NOTE = "compaction"
+"""A hook that shortens requests keeps this note, with "tokens": [before, after] in it."""
+
 OVERFLOW_ADVICE = "To shorten long conversations as they go, add the hook agentloop.Compaction()."
 
 
-class Turns:
-    """The model calls of one run."""
+class Turn:
+    """One model call. It may leave the messages as they were, to be asked again.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._allowance = run.plan.template.max_tokens
-        self._sendable: list[Message] = []
-        self._call_ids = {call.id for m in run.transcript.messages for call in m.tool_calls}
+    Attributes:
+        early: The calls that were started while the reply arrived.
+    """
 
-    async def take(self) -> AsyncGenerator[Event, None]:
-        """Make one model call. It may leave the transcript as it was, to be asked again."""
-        run, runtime, shown = self._run, self._run.runtime, ShownDeltas()
-        request = await self._prepare()
-        yield await run.emit(RequestPrepared(request))
-        run.check_time()
-        run.tally.add(AttemptStarted(), runtime.now())
-        response = failure = None
+    early: EarlyStarts | None = None
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._run, self._plan = run, plan
+        self._shown = events.ShownDeltas()
+        self._text: list[str] = []
+        self._partial: PartialAnswer | None = None
+        self._reported: events.UsageReported | None = None
+
+    async def take(self, requests: RequestBuilder) -> None:
+        """Prepare the request, send it, and deal with what comes of it."""
+        run = self._run
+        draft = requests.build(self._plan)
+        request = await self._prepare(draft)
         try:
-            async with aclosing(runtime.ask(request)) as steps:
-                async for arrived in steps:
-                    for step in shown.follow(arrived):
-                        if isinstance(step, (TextDelta, ThinkingDelta)):
-                            await runtime.notify(step)
-                            yield step
-                        elif isinstance(step, ModelResponse):
-                            response = self._accept(step)
-                        elif isinstance(step, AttemptStarted):
-                            run.check_time()
-                            run.tally.add(step, runtime.now())
-                        elif not isinstance(step, UsageReported):
-                            yield await run.emit(step)
-        except LoopBudgetExceeded:
-            raise
-        except Exception as error:
-            failure = run.note(ModelFailed(error)).error
-        for discard in shown.take_back() if response is None or _unusable(response) else ():
-            run.note(discard)
-        await runtime.save()
-        for event in await run.announce():
-            yield event
-        if response is not None:
-            self._judge(response, request)
-        else:
-            await self._recover(request, failure or ProviderError("The client gave no response."))
+            response = await self._ask(request)
+        except BaseException as error:
+            self._end_attempt(error)
+            if isinstance(error, Cancelled) and error.requested and "".join(self._text).strip():
+                text = (TextPart(text="".join(self._text)),)
+                run.record(Message(role="assistant", content=text, interrupted=True))
+            if isinstance(error, LoopBudgetExceeded | Blocked) or not isinstance(error, Exception):
+                raise
+            run.emit(events.ModelFailed(error))
+            self.take_back()
+            await run.announce()
+            return await self._recover(request, error)
+        if _unusable(response):
+            self.take_back()
+        await run.announce()
+        if failure := response.failure():
+            raise failure
+        if _unusable(response) and (draft.max_tokens or MAX_OUTPUT_TOKENS) >= MAX_OUTPUT_TOKENS:
+            message = f"The model's reply does not fit in max_tokens={request.max_tokens}."
+            raise LoopBudgetExceeded(message, Status.TOKEN_LIMIT)
 
-    async def _prepare(self) -> ModelRequest:
-        run, template = self._run, self._run.plan.template
+    def take_back(self) -> None:
+        """Tell the reader to drop the deltas of this call, if there were any."""
+        for discard in self._shown.take_back():
+            self._run.emit(discard)
+
+    async def _prepare(self, draft: ModelRequest) -> ModelRequest:
+        run = self._run
         run.check_time()
         run.ledger.check()
         if run.tally.iterations >= run.context.iteration_limit:
             message = f"The run used all of its {run.context.iteration_limit} model calls."
             raise LoopBudgetExceeded(message, Status.ITERATION_LIMIT)
-        await run.runtime.save()
-        # Only the last message of a transcript can change, so the others are prepared once.
-        sendable, messages = self._sendable, run.transcript.messages
-        if 0 < len(sendable) <= len(messages) and sendable[-1] is not messages[len(sendable) - 1]:
-            sendable.pop()
-        sendable += map(with_results_cut, messages[len(sendable) :])
-        changes: Json = {"messages": tuple(sendable), "max_tokens": self._allowance}
-        if run.output:
-            changes["output_schema"] = run.output.schema
-        if template.tool_choice == "required" and _called_since_prompt(run):
-            changes["tool_choice"] = None  # or the model could never answer
+        await run.announce()
+        cut_before = run.transcript.notes.get(COMPACTION_NOTE)
         try:
-            request = await run.runtime.prepare_request(template.model_copy(update=changes))
+            request = await run.runtime.decide(PrepareRequest(draft))
         except Exception as error:
             run.check_time(error)
             raise
+        if (cut := run.transcript.notes.get(COMPACTION_NOTE)) != cut_before:
+            if isinstance(cut, dict) and isinstance(sizes := cut.get("tokens"), list):
+                run.emit(events.Compacted(*cast(list[int], sizes)))
         run.ledger.check()  # a hook may have called a model
+        run.emit(events.RequestPrepared(request))
+        await run.announce()
         return request
 
-    def _accept(self, response: ModelResponse) -> ModelResponse:
+    async def _ask(self, request: ModelRequest) -> ModelResponse:
+        run, response = self._run, None
+        if self._plan.starts_early:
+            tools = self._plan.tools
+            offered = {each.name: tools[each.name] for each in request.tools if each.name in tools}
+            self.early = EarlyStarts(run, offered, self._plan.options.parallel_tools)
+        self._begin_attempt()
+        async with aclosing(run.runtime.ask(request)) as steps:
+            async for arrived in steps:
+                for step in self._shown.follow(arrived):
+                    if isinstance(step, ModelResponse):
+                        response = self._accept(step, request)
+                    elif isinstance(step, events.AttemptStarted):
+                        self._begin_attempt()
+                    elif isinstance(step, events.UsageReported):
+                        self._reported = step
+                    else:
+                        await self._pass_on(step)
+        if response is None:
+            raise ProviderError("The client gave no response.")
+        return response
+
+    async def _pass_on(self, step: events.ClientEvent) -> None:
+        run = self._run
+        run.emit(step)
+        if isinstance(step, events.TextDelta):
+            self._text.append(step.text)
+            if self._partial and (partial := self._partial.add(step.text)):
+                run.emit(partial)
+        elif isinstance(step, events.RetryScheduled):
+            self._end_attempt(step.error)
+        elif isinstance(step, events.DeltasDiscarded):
+            self._forget_text()
+        elif self.early and isinstance(step, events.ToolCallDelta):
+            await self.early.follow(step)
+        await run.announce(save=isinstance(step, events.RetryScheduled))
+
+    def _begin_attempt(self) -> None:
+        run = self._run
+        run.check_time()
+        run.ledger.check()
+        run.tally.add(events.AttemptStarted(), run.runtime.now())
+        self._forget_text()
+
+    def _forget_text(self) -> None:
+        output = self._run.output
+        self._text, self._partial = [], PartialAnswer(output.wrapped) if output else None
+
+    def _end_attempt(self, error: BaseException) -> None:
+        """Charge what an attempt used before it failed or was cut short."""
+        reported, self._reported = self._reported, None
+        if isinstance(error, ProviderError) and error.usage:
+            self._run.charge(error.provider or "", error.model or "", error.usage, "failed")
+        elif reported and reported.usage.total_tokens:
+            self._run.charge(reported.provider, reported.model, reported.usage, "failed")
+        if self.early:
+            self.early.keep_only([])
+
+    def _accept(self, response: ModelResponse, request: ModelRequest) -> ModelResponse:
         """Count a reply and record it, with nothing in between that could be interrupted."""
         run, discarded = self._run, _unusable(response)
-        estimate = run.runtime.estimate_cost(response) if response.usage.total_tokens else None
-        run.ledger.add(f"{response.provider}:{response.model}", response.usage, estimate)
+        self._text, self._reported = [], None
+        outcome: Literal["kept", "cut", "failed"]
+        outcome = "failed" if response.failure() else "cut" if discarded else "kept"
+        estimate = run.charge(response.provider, response.model, response.usage, outcome)
         if not discarded:
-            response = self._with_unique_ids(response)
+            response = self._with_unique_ids(response.without_stale_origin())
+            names = tuple(schema.name for schema in request.tools)
+            usual = self._plan.template.max_tokens
+            offer = Offer(agent=run.transcript.agent, tools=names, max_tokens=usual)
+            if offer != run.transcript.offer:
+                run.record(offer)
             run.record(response.to_message())
-        run.note(ResponseReceived(response, discarded, estimate))
+            if self._partial and (partial := self._partial.read()):
+                run.emit(partial)
+        if self.early:
+            self.early.keep_only([] if discarded else response.tool_calls)
+        run.emit(events.ResponseReceived(response, discarded, estimate))
         for stall in () if discarded else run.tally.stalls(response.tool_calls):
-            run.note(stall)
+            run.emit(stall)
         return response
 
     def _with_unique_ids(self, response: ModelResponse) -> ModelResponse:
         """Decisions and idempotency keys go by call id, so no two calls may share one."""
+        runtime, claimed = self._run.runtime, self.early.claimed if self.early else set()
         content: list[Part] = []
         renamed = False
         for part in response.content:
             if part.type == "tool_call":
-                if not part.id.strip() or part.id in self._call_ids:
-                    part = part.model_copy(update={"id": f"call_{self._run.runtime.new_id()}"})
+                if part.id in claimed:
+                    claimed.remove(part.id)
+                elif not (part.id.strip() and runtime.claim_call_id(part.id)):
+                    part = part.model_copy(update={"id": f"call_{runtime.new_id()}"})
                     renamed = True
-                self._call_ids.add(part.id)
             content.append(part)
         return response.model_copy(update={"content": tuple(content)}) if renamed else response
 
-    def _judge(self, response: ModelResponse, request: ModelRequest) -> None:
-        if failure := response.failure():
-            raise failure
-        if not _unusable(response):
-            self._allowance = self._run.plan.template.max_tokens
-        elif self._allowance is not None and self._allowance < MAX_OUTPUT_TOKENS:
-            self._allowance = min(2 * self._allowance, MAX_OUTPUT_TOKENS)
-        else:
-            message = f"The model's reply does not fit in max_tokens={request.max_tokens}."
-            raise LoopBudgetExceeded(message, Status.TOKEN_LIMIT)
-
     async def _recover(self, request: ModelRequest, error: Exception) -> None:
         self._run.check_time(error)
-        if isinstance(error, ProviderError) and await self._run.runtime.recover(request, error):
-            return
+        if isinstance(error, ProviderError):
+            if await self._run.runtime.decide(Recover(request, error)):
+                return
         if isinstance(error, ContextLengthExceeded) and OVERFLOW_ADVICE not in str(error):
             error.args = (f"{error} {OVERFLOW_ADVICE}",)
         raise error
@@ -148,19 +207,3 @@ def _unusable(response: ModelResponse) -> bool:
     if response.stop_reason is StopReason.MAX_TOKENS:
         return bool(response.tool_calls) or not response.text.strip()
     return response.stop_reason is StopReason.ERROR
-
-
-def _called_since_prompt(run: Run) -> bool:
-    last_from_user = next(m for m in reversed(run.transcript.messages) if m.role == "user")
-    return bool(last_from_user.tool_results or run.tally.tool_calls)
-
-
-def with_results_cut(message: Message, longest: int = MAX_RESULT_CHARACTERS) -> Message:
-    """A message as it is sent: very long results are cut, and marked so."""
-    parts: list[Part] = []
-    for place, part in enumerate(message.content):
-        if part.type == "tool_result" and len(part.content) > longest:
-            mark = f"\n[Cut: these are the first {longest} of {len(part.content)} characters.]"
-            parts = parts or list(message.content)
-            parts[place] = part.model_copy(update={"content": part.content[:longest] + mark})
-    return message.model_copy(update={"content": tuple(parts)}) if parts else message

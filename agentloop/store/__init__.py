@@ -1,5 +1,21 @@
 """Durable storage: what a store must do, and how a run writes to one."""
 
-from agentloop.store._protocols import Claim, Store
+from agentloop.store._protocols import (
+    Claim,
+    ConversationInfo,
+    ConversationNotFound,
+    ListingStore,
+    LiveRun,
+    SteerableClaim,
+    Store,
+)
 
-__all__ = ["Claim", "Store"]
+__all__ = [
+    "Claim",
+    "ConversationInfo",
+    "ConversationNotFound",
+    "ListingStore",
+    "LiveRun",
+    "SteerableClaim",
+    "Store",
+]

@@ -1,97 +1,100 @@
-"""The journal through which a run writes to its store."""
+"""The one way by which a run changes its transcript.
 
-from collections import deque
+A run's tools, sub-agents and steering threads all record here, so the transcript, the store and any
+parent's transcript get the same entries in the same order.
+"""
+
 from collections.abc import Callable
-from threading import Lock
-from typing import ParamSpec, TypeVar
+from threading import RLock
 
-from agentloop.errors import AgentLoopError, StoreError
-from agentloop.store._protocols import Claim, Store
-from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.transcript import Entry, ToolResultPart, ToolStart, Transcript
+from agentloop.errors import RunEnded, TranscriptError
+from agentloop.transcript import Entry, Message, Queued, Transcript
+from agentloop.transcript._transcript import IN_USE, holders
 
-P = ParamSpec("P")
-R = TypeVar("R")
+TAMPERED = (
+    "The transcript's messages were changed while a run was using it. That change is undone, and "
+    "the run has stopped. To add a message to a live run, use the stream's send()."
+)
 
 
 class Journal:
-    """Writes one run's entries in order, even when a write is still under way as the run ends."""
+    """One run's hold on its transcript.
 
-    def __init__(self, store: Store, context: ConversationContext) -> None:
-        self._store, self._context = store, context
-        self._claim: Claim | None = None
-        self._closed = False
-        self._lock = Lock()
-        self.unsaved: deque[Entry] = deque()
+    Attributes:
+        followers: Each is given every entry, as it is recorded.
+    """
 
-    def open(self, given: Transcript) -> Transcript:
-        """Claim the conversation, and return the transcript to go on from."""
+    def __init__(self, transcript: Transcript) -> None:
+        self.transcript = transcript
+        self.followers: list[Callable[[Entry], None]] = []
+        self.takes_messages = False
+        self._lock = RLock()  # the garbage collector may end a run while we hold it
+        self._held = self._tampered = False
+        self._mirror: list[Message] | None = None
+
+    def hold(self) -> None:
+        """Take the transcript. Raises `TranscriptError` if another run has it."""
+        if holders.setdefault(id(self.transcript), self) is not self:
+            raise TranscriptError(IN_USE)
+        self._held = True
+
+    def go_on_from(self, current: Transcript) -> None:
+        """Take over the state of `current`. From here on, a change by anyone else is noticed."""
         with self._lock:
-            if self._closed:
-                return given
-            self._claim = _guarded(self._store.claim, self._context)
-            stored = self._claim.transcript
-            if not given.messages:
-                return stored
-            results = _results_to_catch_up(stored, given)
-            for result in results:
-                stored.apply(result)
-            if not _begins_with(given, stored):
-                raise StoreError(
-                    f"The stored conversation {self._context.conversation_id!r} has moved on from "
-                    "this transcript, or differs from it. Pass an empty Transcript() to go on from "
-                    "the stored one, or use a new conversation_id."
-                )
-            pending = {call.id for call in given.pending_tool_calls()}
-            started = sorted(pending & {*given.started_calls, *stored.started_calls})
-            self.unsaved.extend([*results, *given.messages[len(stored.messages) :]])
-            self.unsaved.extend(ToolStart(call_id=call_id) for call_id in started)
-            return Transcript(messages=given.messages, started_calls=started)
+            vars(self.transcript).update(vars(current))
+            self._mirror = self.transcript.messages.copy()
 
-    def flush(self) -> None:
-        """Write what is unsaved. What could not be written stays unsaved."""
+    def record(self, entry: Entry) -> None:
+        """Apply an entry. One that comes after the release, from abandoned work, is dropped."""
         with self._lock:
-            if self._claim and (entries := list(self.unsaved.copy())):
-                _guarded(self._claim.append, entries)
-                for _ in entries:
-                    self.unsaved.popleft()
+            if not self._held:
+                return
+            messages, mirror = self.transcript.messages, self._mirror
+            if mirror is not None and (
+                len(mirror) != len(messages) or mirror[-1:] != messages[-1:]
+            ):
+                self._undo_tampering()
+            self.transcript.apply(entry, holder=self)
+            if mirror is not None:  # an entry changes no message but the last
+                unchanged = max(len(mirror) - 1, 0)
+                mirror[unchanged:] = self.transcript.messages[unchanged:]
+            for follower in self.followers:
+                follower(entry)
 
-    def close(self, summarise: Callable[[StoreError | None], ConversationSummary]) -> None:
-        """Write the rest and the summary, which tells if the rest failed, and end the claim."""
-        failure = None
-        try:
-            self.flush()
-        except StoreError as error:
-            failure = error
-            raise
-        finally:
-            with self._lock:
-                self._closed, claim, self._claim = True, self._claim, None
-                if claim:
-                    _guarded(claim.release, summarise(failure))
+    def queue(self, message: Message) -> None:
+        """Put a message in the inbox, unless it is there already."""
+        with self._lock:
+            if not self.transcript.has_message(message.id):
+                self.check_takes_messages()
+                self.record(Queued(message=message))
 
+    def check_takes_messages(self) -> None:
+        """Raise `RunEnded` if a message would not be read."""
+        if not self.takes_messages:
+            raise RunEnded("The run has ended, or has not begun. Start a run with this message.")
 
-def _begins_with(given: Transcript, stored: Transcript) -> bool:
-    """Compared as JSON where need be, since a tuple in a client's reply is stored as a list."""
-    return len(given.messages) >= len(stored.messages) and all(
-        ours == theirs or ours.model_dump_json() == theirs.model_dump_json()
-        for ours, theirs in zip(given.messages, stored.messages, strict=False)
-    )
+    def close_inbox(self) -> bool:
+        """Take no more messages, unless one is unread. Say whether that was done."""
+        with self._lock:
+            self.takes_messages = bool(self.transcript.inbox)
+            return not self.takes_messages
 
+    def check(self) -> None:
+        """Raise `TranscriptError` if someone else has changed the messages."""
+        with self._lock:
+            self._undo_tampering()
+        if self._tampered:
+            raise TranscriptError(TAMPERED)
 
-def _results_to_catch_up(stored: Transcript, given: Transcript) -> list[ToolResultPart]:
-    """The rest of a half-stored batch, as after a write that failed."""
-    if not 0 < len(stored.messages) <= len(given.messages) or stored.messages[-1].role != "user":
-        return []
-    pending = {call.id for call in stored.pending_tool_calls()}
-    results = given.messages[len(stored.messages) - 1].tool_results
-    return [result for result in results if result.call_id in pending]
+    def release(self) -> None:
+        """Give the transcript back."""
+        with self._lock:
+            if self._held:
+                self._undo_tampering()
+                self._held = self.takes_messages = False
+                self.followers, self._mirror = [], None
+                del holders[id(self.transcript)]
 
-
-def _guarded(action: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-    try:
-        return action(*args, **kwargs)
-    except AgentLoopError:
-        raise
-    except Exception as error:
-        raise StoreError(f"The store failed: {type(error).__name__}: {error}") from error
+    def _undo_tampering(self) -> None:
+        if self._mirror is not None and self._mirror != self.transcript.messages:
+            self.transcript.messages, self._tampered = self._mirror.copy(), True

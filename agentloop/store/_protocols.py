@@ -1,10 +1,13 @@
-"""What a store must do."""
+"""What a store must do, and what it may do besides."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Protocol, runtime_checkable
 
+from agentloop.errors import StoreError
+from agentloop.record import Record
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.transcript import Entry, Transcript
+from agentloop.transcript import Entry, Prompt, Transcript
 
 
 class Claim(Protocol):
@@ -27,3 +30,68 @@ class Store(Protocol):
 
     def claim(self, context: ConversationContext) -> Claim:
         """Open or create a conversation. Raise `ConversationBusy` if another run holds it."""
+
+
+class LiveRun(Protocol):
+    """A run under way. Any thread may call these, but not from within a method of the claim."""
+
+    def send(self, prompt: Prompt) -> None:
+        """Guard a message and store it for the run's next step. This blocks until then.
+
+        A message whose id the conversation already has is not added again.
+
+        Raises:
+            Blocked: A guard denied it.
+            RunEnded: The run has ended, or is about to.
+        """
+
+    def cancel(self) -> None:
+        """Stop the run. This does not wait for it."""
+
+
+@runtime_checkable
+class SteerableClaim(Claim, Protocol):
+    """The claim of a store that passes `send` and `cancel` on from other processes."""
+
+    def listen(self, run: LiveRun) -> None:
+        """Pass them to `run`, from now until the release. This must not block."""
+
+
+class ConversationNotFound(StoreError, LookupError):
+    """Nothing is stored under this id."""
+
+
+class ConversationInfo(Record):
+    """A conversation in a listing.
+
+    Attributes:
+        number: Its place in the order of creation.
+        status: The last run's `ConversationStatus`; or "running"; or "interrupted", if that run
+            died or could not store its summary.
+    """
+
+    number: int
+    id: str
+    correlation_id: str | None
+    parent_id: str | None
+    agent_name: str | None
+    provider: str
+    model: str
+    status: str
+    created_at: datetime
+    updated_at: datetime
+
+
+@runtime_checkable
+class ListingStore(Store, Protocol):
+    """A store that can say what it holds, as `Agent.recover` needs."""
+
+    def conversations(
+        self, *, status: str | None = ..., limit: int = ..., before: ConversationInfo | None = ...
+    ) -> list[ConversationInfo]:
+        """List the newest conversations first. For the next page, pass the last as `before`."""
+
+    def summaries(self, conversation_id: str) -> list[ConversationSummary]:
+        """The summary of each of its runs that ended, oldest first."""
+
+    def __contains__(self, conversation_id: str) -> bool: ...

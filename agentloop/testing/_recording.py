@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from agentloop.client import Call, Client, Steps, Wrapper, deltas_of
-from agentloop.errors import ConfigurationError, ProviderError
-from agentloop.events import AttemptStarted, RetryScheduled, TextDelta
+from agentloop.errors import Blocked, ConfigurationError, ProviderError
+from agentloop.events import AttemptStarted, RetryScheduled, TextDelta, UsageReported
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse
 from agentloop.record import Json
 from agentloop.secret import Secret
@@ -121,7 +121,7 @@ class Recorder(Wrapper):
         try:
             async with aclosing(self.clients[0].exchange(request, call)) as steps:
                 async for step in steps:
-                    if isinstance(step, TextDelta):
+                    if isinstance(step, TextDelta) and not call.review:
                         shown.append(step.text)
                     elif isinstance(step, RetryScheduled):
                         failure = Failure.of(step.error, headers)
@@ -129,7 +129,7 @@ class Recorder(Wrapper):
                         outcome.setdefault("retries", []).append(file.brief(retry))
                         shown.clear()
                     elif isinstance(step, ModelResponse):
-                        outcome["response"] = file.response_json(step)
+                        outcome |= await _stored_reply(step, call)
                         shown.clear()
                     yield step
         except ProviderError as error:
@@ -154,13 +154,23 @@ class Recorder(Wrapper):
     def save(self) -> None:
         """Write the file. This happens after each call, so only an empty recording needs it."""
         header = Recording(
-            version=1,
+            version=2,
             provider=self.name,
             model=self.model,
             hosted_tools=tuple(sorted(self.hosted_tools)),
             reports_cost=self.reports_cost,
         )
         file.save(self.path, header, self._calls)
+
+
+async def _stored_reply(response: ModelResponse, call: Call) -> Json:
+    """What the run's guards remove from a reply is never written."""
+    try:
+        kept = await call.review(response) if call.review else response
+    except Blocked as blocked:
+        facts = response.model_dump(include={"provider", "model", "usage"})
+        return {"blocked": file.brief(file.BlockedReply(reason=blocked.reason, **facts))}
+    return {"response": file.response_json(kept)}
 
 
 class Replay(Client):
@@ -206,6 +216,9 @@ class Replay(Client):
                 yield delta
             yield recorded.response
             return
+        if blocked := recorded.blocked:
+            yield UsageReported(blocked.provider, blocked.model, blocked.usage)
+            raise Blocked.of("reply", blocked.reason)
         if recorded.shown and call.stream:
             yield TextDelta(recorded.shown)
         if recorded.error:

@@ -15,7 +15,7 @@ from agentloop.record import Json, Record
 from agentloop.secret import Secret, credentials_in, scrub
 from agentloop.transcript import Message, Part
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ERRORS = {
     name: kind
@@ -79,8 +79,17 @@ class Retry(Record):
     shown: str = ""
 
 
+class BlockedReply(Record):
+    """All that is kept of a reply that a guard denied."""
+
+    reason: str
+    provider: str
+    model: str
+    usage: Usage
+
+
 class RecordedCall(Record):
-    """One call. One that was interrupted has neither a response nor an error.
+    """One call. One that was interrupted has no response, error or block.
 
     Attributes:
         continues: The index of an earlier call. This request is that one, with more messages.
@@ -95,12 +104,13 @@ class RecordedCall(Record):
     shown: str = ""
     response: ModelResponse | None = None
     error: Failure | None = None
+    blocked: BlockedReply | None = None
 
 
 class Recording(Record):
     """The client that was recorded, and its calls in the order in which they ended."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
     provider: str
     model: str
     hosted_tools: tuple[str, ...] = ()

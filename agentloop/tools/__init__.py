@@ -2,11 +2,12 @@
 
 from agentloop.tools._output import CORRECTION, OutputSpec, output_spec, schema_in_prompt
 from agentloop.tools._results import result_of, result_of_error
-from agentloop.tools._tool import AnyTool, Tool, ToolOptions, by_name, tool
+from agentloop.tools._tool import AnyTool, CheckedCall, Tool, ToolOptions, by_name, tool
 
 __all__ = [
     "CORRECTION",
     "AnyTool",
+    "CheckedCall",
     "OutputSpec",
     "Tool",
     "ToolOptions",

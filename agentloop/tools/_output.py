@@ -25,26 +25,34 @@ _VALUE = "#/properties/value"
 
 
 class OutputSpec(NamedTuple):
-    """What a run's answer must be. `check` takes a reply's text, and may raise `OutputInvalid`."""
+    """What a run's answer must be.
+
+    Attributes:
+        check: Takes a reply's text and the validation context. It may raise `OutputInvalid`.
+        wrapped: The model is asked for an object, with the answer as its "value".
+        context: What pydantic's validators get as `info.context`.
+    """
 
     schema: OutputSchema
-    check: Callable[[str], Any]
+    check: Callable[..., Any]
+    wrapped: bool = False
+    context: Any = None
 
     def parse(self, answer: Message) -> Any:
         """Read an answer. What a model says before it searches is no part of it."""
         hosted = [place for place, part in enumerate(answer.content) if part.type == "hosted_tool"]
         closing = answer.content[max(hosted, default=0) :]
         text = "".join(part.text for part in closing if part.type == "text")
-        return self.check(text if text.strip() else answer.text)
+        return self.check(text if text.strip() else answer.text, self.context)
 
 
-def output_spec(output_type: Any) -> OutputSpec:
+def output_spec(output_type: Any, context: Any = None) -> OutputSpec:
     """The spec for a type that pydantic can validate, or for a JSON Schema given as a dict."""
     if isinstance(output_type, dict):
         return _from_schema(output_type)
     build = _from_type if isinstance(output_type, Hashable) else _from_type.__wrapped__
     try:
-        return build(output_type)
+        return build(output_type)._replace(context=context)
     except PydanticUserError as error:
         reason = error.message.partition(". ")[0]
         raise ConfigurationError(f"{output_type!r} cannot be an output_type: {reason}.") from None
@@ -58,12 +66,13 @@ def _from_type(output_type: Any) -> OutputSpec:
         adapter = TypeAdapter(create_model("Answer", value=(output_type, ...)))
         schema = adapter.json_schema(schema_generator=SchemaWriter)
 
-    def validate(text: str) -> Any:
+    def validate(text: str, context: Any) -> Any:
         try:
-            answer = adapter.validate_json(text)
+            answer = adapter.validate_json(text, context=context)
         except ValidationError:
             try:
-                answer = adapter.validate_json(to_json(decoded(schema, _loaded(text))))
+                mended = to_json(decoded(schema, _loaded(text)))
+                answer = adapter.validate_json(mended, context=context)
             except ValidationError as error:
                 raise OutputInvalid(describe(error)) from None
         return answer.value if wrapped else answer
@@ -79,7 +88,7 @@ def _from_schema(schema: Json) -> OutputSpec:
     validator = checked_validator(schema, "The output schema")
     wrapped = schema.get("type") != "object"
 
-    def validate(text: str) -> Any:
+    def validate(text: str, context: Any) -> Any:
         answer = _loaded(text)
         if wrapped and not (isinstance(answer, dict) and answer.keys() == {"value"}):
             raise OutputInvalid('It must be an object whose only property is "value".')
@@ -118,22 +127,23 @@ def _in_object(schema: Json) -> Json:
     return {**outer, "type": "object", **shape}
 
 
-def _spec(schema: Json, validate: Callable[[str], Any], wrapped: bool) -> OutputSpec:
-    def validate_either(text: str) -> Any:
+def _spec(schema: Json, validate: Callable[[str, Any], Any], wrapped: bool) -> OutputSpec:
+    def validate_either(text: str, context: Any) -> Any:
         """A model that is not held to the schema often leaves out the object that we added."""
         try:
-            return validate(text)
+            return validate(text, context)
         except OutputInvalid:
             given = _loaded(text)
             if isinstance(given, dict) and given.keys() == {"value"}:
                 raise
-        return validate(f'{{"value": {text}}}')
+        return validate(f'{{"value": {text}}}', context)
 
-    def check(text: str) -> Any:
-        return find_answer(text, schema, validate_either if wrapped else validate)
+    def check(text: str, context: Any = None) -> Any:
+        read = validate_either if wrapped else validate
+        return find_answer(text, schema, lambda candidate: read(candidate, context))
 
     name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "Answer")[:64]
-    return OutputSpec(OutputSchema(name=name, json_schema=schema), check)
+    return OutputSpec(OutputSchema(name=name, json_schema=schema), check, wrapped)
 
 
 def schema_in_prompt(request: ModelRequest) -> ModelRequest:

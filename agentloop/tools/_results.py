@@ -28,7 +28,7 @@ def _text(value: object, writer: JsonWriter) -> str:
     return value if isinstance(value, str) else writer.write(value)
 
 
-def result_of_error(call: ToolCallPart, error: Exception) -> ToolResultPart:
+def result_of_error(call: ToolCallPart, error: BaseException) -> ToolResultPart:
     """An exception as the model sees it. Only a `ToolError`'s text is meant for the model."""
     if isinstance(error, ToolError):
         return ToolResultPart.failure(call, str(error))

@@ -2,19 +2,60 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, update_wrapper
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from numbers import Real
+from types import NoneType, SimpleNamespace, UnionType
+from typing import (
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Union,
+    Unpack,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from agentloop.errors import ConfigurationError, ToolError
 from agentloop.provider import HostedTool, ToolSchema
 from agentloop.record import Json
 from agentloop.tools import _signatures as signatures
-from agentloop.transcript import ToolCallPart
+from agentloop.transcript import ToolCallPart, ToolResultPart
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+_UNIONS = (Union, UnionType)
+_PLAIN_DATA: dict[object, type] = {
+    **{kind: kind for kind in (str, bool, int, list, tuple, set, frozenset, Sequence, Mapping)},
+    float: Real,
+    dict: Mapping,
+}
+
+
+class CheckedCall(NamedTuple):
+    """A call whose arguments are valid.
+
+    Attributes:
+        call: With the arguments that were given, as the tool will get them, in their JSON form.
+        complete: The same with the defaults, which is what guards judge.
+        keywords: What the function is called with.
+    """
+
+    call: ToolCallPart
+    complete: ToolCallPart
+    keywords: Json
 
 
 class ToolOptions(TypedDict, total=False):
@@ -28,6 +69,10 @@ class ToolOptions(TypedDict, total=False):
     needs_approval: bool
     idempotent: bool
     strict: bool
+    enabled: Callable[[Any], bool] | None
+    external: bool
+    ends_run: bool
+    read_only: bool
 
 
 @dataclass(eq=False)
@@ -43,6 +88,13 @@ class Tool(Generic[P, R]):
         needs_approval: Pause the run until someone allows the call.
         idempotent: A call that was interrupted may run again on resume.
         strict: Ask the provider to constrain the arguments to the schema.
+        enabled: A function of `deps`. While it gives false, the tool is neither offered nor run.
+        external: Never runs here. The run pauses until it is given the call's `Result`.
+        ends_run: When a call succeeds, the run is completed, and its output is the value.
+        read_only: It has no side effect. So it is idempotent, and a call may start while the
+            reply is still arriving.
+        delegates: For `Agent.as_tool`: a call only runs a sub-agent, and so can be resumed.
+        hands_to: For `Agent.as_handoff`: the agent that a call gives the conversation to.
     """
 
     function: Callable[P, R]
@@ -54,6 +106,12 @@ class Tool(Generic[P, R]):
     needs_approval: bool = False
     idempotent: bool = False
     strict: bool = False
+    enabled: Callable[[Any], bool] | None = None
+    external: bool = False
+    ends_run: bool = False
+    read_only: bool = False
+    delegates: bool = False
+    hands_to: Any = None
 
     def __post_init__(self) -> None:
         if not callable(self.function) or isinstance(self.function, type):
@@ -74,6 +132,11 @@ class Tool(Generic[P, R]):
                 f"needs_approval of {self.name} must be True or False. To ask about some calls "
                 "only, return Ask() from a before_tool hook."
             )
+        if self.enabled is not None:
+            if not callable(self.enabled) or inspect.iscoroutinefunction(self.enabled):
+                raise ConfigurationError(
+                    f"enabled of {self.name} must be a plain function of deps."
+                )
         if getattr(source, "__annotations__", {}).get("return") in (HostedTool, "HostedTool"):
             raise ConfigurationError(f"{self.name} makes a hosted tool: pass {self.name}().")
         update_wrapper(self, self.function, updated=())
@@ -118,18 +181,76 @@ class Tool(Generic[P, R]):
         """Whether the function cannot be called without `deps`."""
         return bool(self.deps_parameter and self.deps_parameter.default is inspect.Parameter.empty)
 
+    @property
+    def resumable(self) -> bool:
+        """Whether a call that was interrupted may be started again."""
+        return self.idempotent or self.read_only or self.delegates
+
+    @property
+    def handoff(self) -> str | None:
+        """The name of the agent that a call gives the conversation to."""
+        return self.hands_to.name if self.hands_to else None
+
     @cached_property
     def is_async(self) -> bool:
         """Whether the function runs on an event loop, and not on a thread."""
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
-    def check(self, call: ToolCallPart) -> Json:
-        """The keywords to call the function with. Raises if the model's arguments do not fit."""
+    def check(self, call: ToolCallPart) -> CheckedCall:
+        """Validate and convert a call's arguments. Raises `ToolError` if they do not fit."""
         if call.unparsed is not None:
             raise ToolError("Invalid arguments: they must be one valid JSON object.")
         if forged := self._withheld.intersection(call.arguments):
             raise ToolError(f"Invalid arguments: {min(forged)}: there is no such parameter.")
-        return self._declaration[1](call.arguments)
+        keywords = self._declaration[1](call.arguments)
+        complete = to_jsonable_python(keywords, by_alias=True, fallback=str)
+        given = {name: complete.get(name, value) for name, value in call.arguments.items()}
+        return CheckedCall(call.with_arguments(given), call.with_arguments(complete), keywords)
+
+    def output_of(self, result: ToolResultPart) -> Any:
+        """The value that a result stands for, as far as the return annotation can tell."""
+        annotation = _annotation(self.function, "return")
+        if annotation is str:
+            return result.content
+        for read in (TypeAdapter.validate_json, TypeAdapter.validate_python):
+            with suppress(ValidationError, PydanticUserError):
+                return read(TypeAdapter(annotation), result.content)
+        return result.content
+
+    def check_deps(self, deps: object) -> None:
+        """Raise `ConfigurationError` if the function's `deps` parameter cannot take this."""
+        if deps is None:
+            if self.needs_deps:
+                raise ConfigurationError(
+                    f"The tool {self.name} takes deps: pass deps= to the agent or the run."
+                )
+        elif self._deps_types and not isinstance(deps, self._deps_types):
+            raise ConfigurationError(
+                f"The parameter deps of the tool {self.name} would get the run's deps, which is a "
+                f"{type(deps).__name__} and not what its annotation says. If the model should "
+                "fill it in, give it another name."
+            )
+
+    @cached_property
+    def _deps_types(self) -> tuple[type, ...]:
+        """What `deps` must be, if its annotation is plain data. A class may have stand-ins."""
+        annotation = _annotation(self.function, "deps")
+        members = get_args(annotation) if get_origin(annotation) in _UNIONS else (annotation,)
+        kinds = [get_origin(member) or member for member in members if member is not NoneType]
+        plain = [_PLAIN_DATA[kind] for kind in kinds if kind in _PLAIN_DATA]
+        return tuple(plain) if len(plain) == len(kinds) else ()
+
+
+def _annotation(function: Callable[..., Any], name: str) -> Any:
+    """One annotation of a function, or `Any` if it has none that can be resolved."""
+    source = signatures.layers(function)[-1]
+    source = source if inspect.isroutine(source) else type(source).__call__
+    written = getattr(source, "__annotations__", {}).get(name, Any)
+    try:
+        holder = SimpleNamespace(__annotations__={name: written})
+        return get_type_hints(holder, getattr(source, "__globals__", {}))[name]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return Any
 
 
 AnyTool = Tool[..., Any]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from agentloop.errors import TranscriptError
 from agentloop.record import Json, Record
@@ -17,8 +17,6 @@ from agentloop.transcript._parts import (
     ToolCallPart,
     ToolResultPart,
 )
-
-Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart]
 
 
 class StopReason(StrEnum):
@@ -77,6 +75,12 @@ class Turn(Record):
             self.__dict__["origin"] = sealed
         return self
 
+    def without_stale_origin(self) -> Self:
+        """This turn, less its origin if that still holds what was edited out of the content."""
+        if self.origin is None or self.intact_origin():
+            return self
+        return self.model_copy(update={"origin": None})
+
     @property
     def text(self) -> str:
         """The text parts, joined."""
@@ -94,23 +98,71 @@ class Turn(Record):
 
 
 class Message(Turn):
-    """One turn. An assistant's message also keeps why the model stopped."""
+    """One turn.
+
+    Attributes:
+        stop_reason: Why the model stopped.
+        id: Unique in its conversation. A transcript gives one to each message that has none.
+        metadata: Yours. It is stored with the message, and sent to no provider.
+        generated: agentloop wrote this user message, as it does to correct a typed answer.
+        interrupted: The run was cancelled in the middle of this reply.
+    """
 
     role: Literal["user", "assistant"]
     stop_reason: StopReason | None = None
+    id: str | None = None
+    metadata: dict[str, JsonValue] = Field(default_factory=dict)
+    generated: bool = False
+    interrupted: bool = False
 
     @classmethod
-    def from_prompt(cls, prompt: Prompt) -> Self:
+    def from_prompt(
+        cls, prompt: "Prompt", *, id: str | None = None, metadata: Json | None = None
+    ) -> Self:
         """A user message from text, or from a list of text and media."""
+        if isinstance(prompt, cls):
+            if not prompt.written_by_user:
+                raise TranscriptError("A message that serves as a prompt must be the user's own.")
+            id, metadata = id or prompt.id, metadata or prompt.metadata
+            prompt = prompt.content  # type: ignore[assignment]
         pieces: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
         if not all(isinstance(p, str | TextPart | ImagePart | DocumentPart) for p in pieces):
             raise TranscriptError("A prompt is text, or a list of text, images and documents.")
         parts = [TextPart(text=piece) if isinstance(piece, str) else piece for piece in pieces]
         if not any(part.type != "text" or part.text.strip() for part in parts):
             raise TranscriptError("The prompt is empty.")
-        return cls(role="user", content=tuple(parts))
+        return cls(role="user", content=tuple(parts), id=id, metadata=metadata or {})
+
+    @property
+    def written_by_user(self) -> bool:
+        """Whether this is a prompt, and neither tool results nor words of ours."""
+        return self.role == "user" and not (self.generated or self.tool_results)
 
     @property
     def tool_results(self) -> list[ToolResultPart]:
         """The results in this message, in order."""
         return [part for part in self.content if part.type == "tool_result"]
+
+
+Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart] | Message
+"""What a user says: text, a list of text and media, or a message with its own id and metadata."""
+
+
+def joined(paused: Message, rest: Message) -> Message:
+    """A paused turn and its continuation, as one message."""
+    first, second, origin = paused.intact_origin(), rest.intact_origin(), None
+    if first and second and first.author == second.author:
+        if isinstance(first.raw, list) and isinstance(second.raw, list):
+            whole = {"raw": first.raw + second.raw, "state": first.state | second.state}
+            origin = second.model_copy(update={**whole, "checksum": None})
+    content = paused.content + rest.content
+    return Message.model_validate(
+        vars(rest) | {"id": paused.id, "content": content, "origin": origin}
+    )
+
+
+def from_version_1(message: Message) -> Message:
+    """Version 1 stored our corrections as the user's words. Only their text tells them apart."""
+    if message.role == "user" and message.text.startswith("That answer does not fit the schema:"):
+        return message.model_copy(update={"generated": True})
+    return message

@@ -52,6 +52,10 @@ class ToolCallPart(Record):
     arguments: Json = Field(default_factory=dict)
     unparsed: Text | None = None
 
+    def with_arguments(self, arguments: Json) -> Self:
+        """This call, with other arguments."""
+        return self.model_copy(update={"arguments": arguments, "unparsed": None})
+
 
 class HostedToolPart(Record):
     """One call of a tool that the provider ran itself, with what came of it."""

@@ -9,6 +9,7 @@ from agentloop.waiting._waiters import (
     Waiter,
     as_async,
     drive,
+    running_loop,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "Waiter",
     "as_async",
     "drive",
+    "running_loop",
 ]

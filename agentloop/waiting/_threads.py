@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 IDLE_SECONDS = 10.0
+THREADS_IN_A_LANE = 8
 
 Work = tuple[Callable[[], object], Callable[[], object]]
 
@@ -26,7 +28,9 @@ class _Workers:
     def __init__(self) -> None:
         self.idle: list[SimpleQueue[Work]] = []
         self.loops: list[tuple[threading.Thread, AbstractEventLoop]] = []
-        self.lock = threading.Lock()
+        self.lane_threads: Counter[int] = Counter()
+        self.lane_queues: dict[int, deque[Work]] = {}
+        self.lock = threading.RLock()  # the garbage collector may end a run while we hold it
 
 
 @cache
@@ -43,6 +47,28 @@ def submit(work: Callable[[], object], then: Callable[[], object]) -> None:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox, idle), name="agentloop", daemon=True).start()
     inbox.put((work, then))
+
+
+def submit_in_lane(lane: object, work: Callable[[], object], then: Callable[[], object]) -> None:
+    """The same as `submit`, but work waits its turn while `lane` has all its threads."""
+    workers, key = _workers(os.getpid()), id(lane)
+
+    def drain() -> None:
+        while True:
+            with workers.lock:
+                if not (queue := workers.lane_queues.get(key)):
+                    workers.lane_queues.pop(key, None)
+                    workers.lane_threads -= Counter([key])
+                    return
+                next_work, next_then = queue.popleft()
+            next_work()
+            next_then()
+
+    with workers.lock:
+        workers.lane_queues.setdefault(key, deque()).append((work, then))
+        if workers.lane_threads[key] < THREADS_IN_A_LANE:
+            submit(drain, lambda: None)
+            workers.lane_threads[key] += 1
 
 
 def _serve(inbox: SimpleQueue[Work], idle: list[SimpleQueue[Work]]) -> None:

@@ -8,12 +8,14 @@ never suspends, so `drive` can run those coroutines with no event loop. Times ar
 from __future__ import annotations
 
 import math
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import aclosing, closing, suppress
-from contextvars import copy_context
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
 from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -26,6 +28,8 @@ CLEANUP_SECONDS = 0.1
 
 T = TypeVar("T")
 
+_BLOCKED: ContextVar[frozenset[int]] = ContextVar("agentloop_blocked", default=frozenset())
+
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that never suspends."""
@@ -35,6 +39,14 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
         return stop.value  # type: ignore[no-any-return]
     coroutine.close()
     raise RuntimeError("A blocking run awaited an event loop. Wait through `call.waiter` instead.")
+
+
+def running_loop() -> AbstractEventLoop | None:
+    """The event loop of this thread, if one is running."""
+    if asyncio := sys.modules.get("asyncio"):  # a sync program is spared the import
+        with suppress(RuntimeError):
+            return asyncio.get_running_loop()  # type: ignore[no-any-return]
+    return None
 
 
 class Overdue(TimeoutError):
@@ -50,11 +62,21 @@ class Job(Generic[T]):
     _value: T
     _error: BaseException | None = None
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the work ended in something like Ctrl-C, which is no ordinary exception."""
+        return self._error is not None and not isinstance(self._error, Exception)
+
     def result(self) -> T:
         """What the finished work returned or raised."""
         if self._error is not None:
             raise self._error
         return self._value
+
+    def forget(self) -> None:
+        """Let go of an error, whose traceback would keep the work's memory alive in a cycle."""
+        if self._error is not None:
+            self._error.__traceback__ = None
 
     def cancel(self) -> None:
         """Ask the work to stop. This does not wait for it."""
@@ -73,13 +95,33 @@ class Job(Generic[T]):
 
 
 class Waiter(ABC):
-    """Starts work and waits for it, on behalf of one run or one call."""
+    """Starts work and waits for it, on behalf of one run or one call.
+
+    Attributes:
+        interrupt: If set, it is called at each `wake`, and ends the wait by raising.
+    """
 
     blocking: bool
+    interrupt: Callable[[], None] | None = None
+    _loop: AbstractEventLoop | None = None
 
     @abstractmethod
     def event_loop(self) -> AbstractEventLoop:
         """The loop on which awaitables run."""
+
+    def blocked_threads(self) -> frozenset[int]:
+        """The threads that do nothing else until this waiter's work is done."""
+        return _BLOCKED.get().union([get_ident()] if self.blocking else [])
+
+    def _context(self) -> Context:
+        context = copy_context()
+        if self.blocking:
+            context.run(_BLOCKED.set, self.blocked_threads())
+        return context
+
+    def for_thread(self) -> BlockingWaiter:
+        """A waiter for the calling thread. It awaits on our loop, unless it would block that."""
+        return BlockingWaiter(None if self._loop is running_loop() else self._loop)
 
     @abstractmethod
     def wake(self) -> None:
@@ -94,6 +136,8 @@ class Waiter(ABC):
     async def until(self, condition: Callable[[], object], deadline: float = math.inf) -> bool:
         """Wait for a condition, which is checked at each `wake`. False if time ran out."""
         while not condition():
+            if self.interrupt:
+                self.interrupt()
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             await self._pause(min(left, 3600.0))
@@ -103,23 +147,30 @@ class Waiter(ABC):
         """Wait this long."""
         await self.until(lambda: False, time.monotonic() + seconds)
 
-    def start_thread(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Job[T]:
-        """Begin a coroutine that never suspends, on a thread, with our context variables."""
+    def start_thread(
+        self, work: Callable[[], Coroutine[Any, Any, T]], lane: object = None
+    ) -> Job[T]:
+        """Begin a coroutine that never suspends, on a thread, with our context variables.
+
+        All work that names the same object as its `lane` shares a few threads.
+        """
         job: Job[T] = Job()
-        context = copy_context()
-        threads.submit(lambda: context.run(drive, job.perform(work)), self.wake)
+        context = self._context()
+        submit = threads.submit if lane is None else partial(threads.submit_in_lane, lane)
+        submit(lambda: context.run(drive, job.perform(work)), self.wake)
         return job
 
     def start_task(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
         """Begin async work in a task of its own, with our context variables."""
         job: Job[T] = Job()
+        context = self._context()
 
         async def perform() -> None:
             await job.perform(work)
             self.wake()
 
         def begin(loop: AbstractEventLoop) -> None:
-            job.task = loop.create_task(perform())
+            job.task = loop.create_task(perform(), context=context)
             if job.cancelled:
                 job.task.cancel()
 
@@ -135,13 +186,15 @@ class Waiter(ABC):
         finally:
             job.cancel()
 
-    async def run(self, function: Callable[[], T], deadline: float = math.inf) -> T:
-        """Call a blocking function on a thread."""
+    async def run(
+        self, function: Callable[[], T], deadline: float = math.inf, lane: object = None
+    ) -> T:
+        """Call a blocking function on a thread. `lane` is as for `start_thread`."""
 
         async def work() -> T:
             return function()
 
-        return await self.finish(self.start_thread(work), deadline)
+        return await self.finish(self.start_thread(work, lane), deadline)
 
     async def resolve(self, awaitable: Awaitable[T], deadline: float = math.inf) -> T:
         """Await something that needs an event loop."""
@@ -180,6 +233,8 @@ class Waiter(ABC):
             while not job.done or items:
                 if not job.done and time.monotonic() >= until():
                     raise Overdue
+                if self.interrupt and not job.done:
+                    self.interrupt()
                 if items:
                     yield items.popleft()
                 else:
@@ -238,14 +293,13 @@ class AsyncioWaiter(Waiter):
     """Waits on the running asyncio loop."""
 
     blocking = False
-    _signal: Future[None] | None = None
-    _loop: AbstractEventLoop | None = None
 
     def __init__(self) -> None:
         import asyncio  # a tenth of a cold start, which sync programs are spared
 
         self._running_loop = asyncio.get_running_loop
         self._thread = 0
+        self._signals: set[Future[None]] = set()
 
     def event_loop(self) -> AbstractEventLoop:
         """The running loop."""
@@ -259,7 +313,7 @@ class AsyncioWaiter(Waiter):
         return await super().until(condition, deadline)
 
     def wake(self) -> None:
-        """Resume the waiting task."""
+        """Resume the waiting tasks."""
         if self._loop is None:
             return
         with suppress(RuntimeError):  # the loop has closed, so nobody waits
@@ -269,17 +323,23 @@ class AsyncioWaiter(Waiter):
                 self._loop.call_soon_threadsafe(self._resume)
 
     def _resume(self) -> None:
-        if self._signal is not None and not self._signal.done():
-            self._signal.set_result(None)
+        for signal in self._signals:
+            if not signal.done():
+                signal.set_result(None)
 
     async def _pause(self, seconds: float) -> None:
         loop = self.event_loop()
-        self._signal = loop.create_future()
+        self._signals.add(signal := loop.create_future())
         timer = loop.call_later(seconds, self._resume)
         try:
-            await self._signal
+            await signal
         finally:
+            self._signals.discard(signal)
             timer.cancel()
 
     def _on_loop(self, callback: Callable[[AbstractEventLoop], None]) -> None:
-        callback(self.event_loop())
+        loop = self.event_loop()
+        if get_ident() == self._thread:
+            callback(loop)
+        else:
+            loop.call_soon_threadsafe(callback, loop)

@@ -50,6 +50,8 @@ def skipping_clock(monkeypatch):
     """Makes `time.monotonic` jump over each wait of under 200 seconds, and counts the seconds."""
     real, clock = time.monotonic, SimpleNamespace(skipped=0.0)
     monkeypatch.setattr(time, "monotonic", lambda: real() + clock.skipped)
+    # A run's wait for the reader of its stream ends as that reads on, so it must not be skipped.
+    monkeypatch.setattr("agentloop._local.outbox.READER_GRACE_SECONDS", 600)
     for kind in (AsyncioWaiter, BlockingWaiter):
 
         async def pause(waiter, seconds, wait=kind._pause):

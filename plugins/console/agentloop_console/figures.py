@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
-from agentloop.provider import Usage, add_reported
+from agentloop.provider import Usage, sum_reported
 from agentloop.summary import ConversationSummary
 
 
@@ -36,7 +35,7 @@ def total(summaries: Sequence[ConversationSummary]) -> Totals:
     """Add up runs."""
     return Totals(
         usage=sum((each.usage for each in summaries), Usage()),
-        usd=reduce(add_reported, map(cost_of, summaries), None),
+        usd=sum_reported(map(cost_of, summaries)),
         unpriced=sum(cost_of(each) is None and each.usage.total_tokens > 0 for each in summaries),
         seconds=sum(each.elapsed_seconds for each in summaries),
         model_calls=sum(each.iterations for each in summaries),

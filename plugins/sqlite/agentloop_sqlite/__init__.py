@@ -1,5 +1,6 @@
 """Crash-safe agentloop conversations in one SQLite file."""
 
-from agentloop_sqlite.store import ConversationInfo, ConversationNotFound, SQLiteStore
+from agentloop.store import ConversationInfo, ConversationNotFound
+from agentloop_sqlite.store import SQLiteStore
 
 __all__ = ["ConversationInfo", "ConversationNotFound", "SQLiteStore"]

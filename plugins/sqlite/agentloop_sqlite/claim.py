@@ -1,6 +1,5 @@
 """One run's hold on a conversation, and the entries that it writes and reads back."""
 
-import json
 import sqlite3
 import time
 import zlib
@@ -8,11 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from agentloop.errors import ConversationBusy, StoreError
 from agentloop.summary import ConversationContext, ConversationStatus, ConversationSummary
-from agentloop.transcript import Entry, Message, ToolResultPart, ToolStart, Transcript
+from agentloop.transcript import Entry, Transcript, entry_kind, load_entry
 from agentloop_sqlite.database import Database
 from agentloop_sqlite.locks import lock_file
-
-KINDS: dict[str, type[Entry]] = {"message": Message, "start": ToolStart, "result": ToolResultPart}
 
 _TAKE = """
 INSERT INTO conversations (
@@ -52,7 +49,7 @@ class SQLiteClaim:
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Store the entries in one synced transaction."""
-        rows = [(_kind(entry), entry.model_dump_json()) for entry in entries]
+        rows = [(entry_kind(entry), entry.model_dump_json()) for entry in entries]
         with self._database.transaction(write=True) as connection:
             row = self._own_row(connection)
             connection.executemany(
@@ -128,14 +125,9 @@ def read_entries(connection: sqlite3.Connection, row: sqlite3.Row) -> list[tuple
 def replay(entries: Iterable[tuple[str, str]]) -> Transcript:
     """The transcript that stored entries add up to."""
     transcript = Transcript()
-    for kind, body in entries:
-        # Pydantic's own parser refuses arguments as deeply nested as a reply may hold.
-        transcript.apply(KINDS[kind].model_validate(json.loads(body)))
+    for _, body in entries:
+        transcript.apply(load_entry(body))
     return transcript
-
-
-def _kind(entry: Entry) -> str:
-    return next(kind for kind, model in KINDS.items() if isinstance(entry, model))
 
 
 def _checksum(entries: Iterable[tuple[str, str]], total: int) -> int:

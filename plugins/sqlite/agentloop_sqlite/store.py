@@ -3,14 +3,12 @@
 import json
 import os
 import sqlite3
-from datetime import datetime
 from typing import Self, TypeGuard
 
 from pydantic import ValidationError
 
 from agentloop.errors import ConfigurationError, StoreError, describe
-from agentloop.record import Record
-from agentloop.store import Claim
+from agentloop.store import Claim, ConversationInfo, ConversationNotFound
 from agentloop.summary import ConversationContext, ConversationStatus, ConversationSummary
 from agentloop.transcript import Transcript
 from agentloop_sqlite.claim import SQLiteClaim, find, read_entries, refuse_if_running, replay
@@ -34,31 +32,6 @@ _FILTERS = {
     "status": "stored_status = replace(:status, 'interrupted', 'running') AND status = :status",
     "before": "number < :before",
 }
-
-
-class ConversationNotFound(StoreError, LookupError):
-    """Nothing is stored under this id."""
-
-
-class ConversationInfo(Record):
-    """A conversation in a listing.
-
-    Attributes:
-        number: Its place in the order of creation.
-        status: The last run's `ConversationStatus`; or "running"; or "interrupted", if that run
-            died or could not store its summary.
-    """
-
-    number: int
-    id: str
-    correlation_id: str | None
-    parent_id: str | None
-    agent_name: str | None
-    provider: str
-    model: str
-    status: str
-    created_at: datetime
-    updated_at: datetime
 
 
 class SQLiteStore:

@@ -1,0 +1,152 @@
+"""Decides whether a call runs, waits or is refused.
+
+A call runs only if its tool was offered, its arguments are valid, and every guard has seen those
+very arguments. A call that was paused runs only on a decision.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agentloop.decisions import Allow, Ask, Deny, Result
+from agentloop.errors import ConfigurationError, ToolError
+from agentloop.hooks import AfterTool, BeforeTool
+from agentloop.loop._plan import ToolTraits
+from agentloop.loop._run import Run
+from agentloop.record import Json
+from agentloop.tools import CheckedCall, result_of, result_of_error
+from agentloop.transcript import OUTCOME_UNKNOWN, CallState, ToolCallPart, ToolResultPart
+
+MAX_EDITS = 5
+
+
+class Judged(NamedTuple):
+    """What the guards said of a call, with the arguments that they put in its place, if any."""
+
+    checked: CheckedCall
+    verdict: Ask | Deny | None
+    edit: Json | None = None
+
+
+class Cleared(NamedTuple):
+    """A call that may run. One that was `decided` on does not wait for the rest of its reply."""
+
+    tool: ToolTraits
+    checked: CheckedCall
+    decided: bool
+
+
+async def judge(run: Run, call: ToolCallPart) -> Judged:
+    """Validate a call and ask the guards, anew after each edit. Raises if the call is invalid."""
+    checked, edit = await run.runtime.check_call(call), None
+    for _ in range(MAX_EDITS):
+        verdicts = await run.runtime.decide(BeforeTool(checked.complete))
+        if denial := next((each for each in verdicts if isinstance(each, Deny)), None):
+            return Judged(checked, denial)
+        for verdict in verdicts:
+            if isinstance(verdict, Allow) and verdict.arguments is not None:
+                edited = await run.runtime.check_call(call.with_arguments(verdict.arguments))
+                if edited.complete != checked.complete:
+                    checked, edit = edited, verdict.arguments
+                    break
+        else:
+            return Judged(checked, Ask() if Ask() in verdicts else None, edit)
+    return Judged(checked, Deny("its checks kept changing its arguments."))
+
+
+class Review:
+    """The review of the pending calls of one reply.
+
+    Args:
+        run: The run, whose decisions on these calls are used up.
+        tools: Those that the reply was offered, and that are still on.
+        started: The ids of the calls that an earlier run started.
+    """
+
+    def __init__(self, run: Run, tools: Mapping[str, ToolTraits], started: set[str]) -> None:
+        self._run, self._tools, self._started = run, tools, started
+
+    async def check_edits(self, calls: list[ToolCallPart]) -> None:
+        """Refuse a person's invalid edit before any decision takes effect."""
+        for call in calls:
+            decision = self._run.decisions.get(call.id)
+            if isinstance(decision, Allow) and decision.arguments is not None:
+                try:
+                    self._tool_for(call)
+                    await self._run.runtime.check_call(call.with_arguments(decision.arguments))
+                except ToolError as problem:
+                    message = f"The edit of the call {call.id!r} cannot be used. {problem}"
+                    raise ConfigurationError(message) from None
+
+    async def outcome(
+        self, call: ToolCallPart, judged: Judged | None = None
+    ) -> Cleared | ToolResultPart | None:
+        """The call cleared to run, or its result, or None if it waits."""
+        run = self._run
+        recorded = run.transcript.call_states.get(call.id)
+        state = recorded or CallState(call_id=call.id)
+        decision = run.decisions.pop(call.id, None)
+        if decision is False or isinstance(decision, Deny):
+            return self._denied(call, decision or Deny())
+        if isinstance(decision, Result):
+            return await self._supplied(call, decision)
+        if state.waits_for == "result" or (state.waits_for and decision is None):
+            return None
+        if decision is not None:
+            edit = decision.arguments if isinstance(decision, Allow) else None
+            state = _edited(state, edit).model_copy(update={"approved": True, "waits_for": None})
+        try:
+            tool = self._tool_for(call)
+            wanted = call.with_arguments(state.arguments or {}) if state.edited else call
+            judged = judged or await judge(run, wanted)
+        except Exception as error:
+            run.check_time(error)
+            return result_of_error(call, error)
+        run.check_time()
+        if isinstance(judged.verdict, Deny):
+            return self._denied(call, judged.verdict)
+        decided = state.approved or call.id in self._started
+        state = _paused_if_need_be(_edited(state, judged.edit), tool, judged, decided)
+        if state != recorded and (state.waits_for or state.approved or state.edited):
+            run.record(state)
+        return None if state.waits_for else Cleared(tool, judged.checked, decided)
+
+    def _tool_for(self, call: ToolCallPart) -> ToolTraits:
+        tool = self._tools.get(call.tool_name)
+        if call.id in self._started and not (tool and tool.resumable):
+            raise ToolError(OUTCOME_UNKNOWN)
+        if tool is None:
+            names = ", ".join(self._tools) or "none"
+            raise ToolError(f"Unknown tool {call.tool_name[:100]!r}. The tools are: {names}.")
+        return tool
+
+    def _denied(self, call: ToolCallPart, denial: Deny) -> ToolResultPart:
+        reason = f"The call was denied: {denial.explanation}"
+        if call.id in self._started:
+            reason = f"{reason} {OUTCOME_UNKNOWN}"
+        return ToolResultPart.failure(call, reason)
+
+    async def _supplied(self, call: ToolCallPart, supplied: Result) -> ToolResultPart:
+        result = result_of(call, supplied.value).model_copy(update={"is_error": supplied.is_error})
+        guarded = await self._run.runtime.decide(AfterTool(call, result))
+        self._run.check_time()
+        return guarded
+
+
+def _edited(state: CallState, arguments: Json | None) -> CallState:
+    if arguments is None:
+        return state
+    return state.model_copy(update={"arguments": arguments, "edited": True})
+
+
+def _paused_if_need_be(
+    state: CallState, tool: ToolTraits, judged: Judged, decided: bool
+) -> CallState:
+    if not decided and (tool.needs_approval or judged.verdict):
+        waits_for = "approval"
+    elif tool.external:
+        waits_for = "result"
+    else:
+        return state
+    # Whoever decides is shown the arguments as the tool will get them.
+    arguments = state.arguments if state.edited else judged.checked.call.arguments
+    return state.model_copy(update={"waits_for": waits_for, "arguments": arguments})
