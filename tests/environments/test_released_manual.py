@@ -14,8 +14,6 @@ from pathlib import Path
 import pytest
 from manual import BLOCK, marks_of, run_page
 
-pytestmark = pytest.mark.packaging
-
 ROOT = Path(__file__).parents[2]
 RELEASE = "b26a55a"
 # Public only by their spelling: none had a docstring, and no page named them.
@@ -72,9 +70,12 @@ def pages_with_code():
     try:
         paths = released_pages("```python")
     except (OSError, subprocess.CalledProcessError):  # not a full clone: fail only if selected
-        return ["README.md"]
+        return [pytest.param("README.md", marks=pytest.mark.packaging)]
     # A page that needs a model or a server runs with the tests that have one.
-    return [pytest.param(path, marks=marks_of(released(path))) for path in paths]
+    return [
+        pytest.param(path, marks=marks_of(released(path)) or pytest.mark.packaging)
+        for path in paths
+    ]
 
 
 def exists(path):
@@ -90,6 +91,7 @@ def exists(path):
     return True
 
 
+@pytest.mark.packaging
 def test_every_name_in_the_api_reference_is_still_there(tmp_path):
     with tarfile.open(fileobj=io.BytesIO(git("archive", RELEASE, "agentloop"))) as source:
         source.extractall(tmp_path, filter="data")
@@ -100,6 +102,7 @@ def test_every_name_in_the_api_reference_is_still_there(tmp_path):
     assert {name for name in names if not exists(name)} <= REMOVED
 
 
+@pytest.mark.packaging
 def test_every_import_and_dotted_name_in_the_text_is_still_there():
     names = set()
     for page in map(released, released_pages("agentloop")):
