@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from pydantic_core import from_json, to_json
 
 from agentloop.errors import OptionIgnored, ProviderError
-from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.events import Delta
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.record import Json
 from agentloop.transcript import Message, Origin, Part, ToolCallPart
@@ -57,7 +57,7 @@ class StreamDecoder(Protocol):
     ended: bool
     """Set this at the event after which nothing more will come."""
 
-    def feed(self, event: Any) -> Iterable[TextDelta | ThinkingDelta]:
+    def feed(self, event: Any) -> Iterable[Delta]:
         """Take one event's JSON, and give its deltas. Raise if it reports an error."""
 
     def reply(self) -> Json | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from agentloop.client import deltas_of
 from agentloop.errors import AgentLoopError, ProviderError, ResponseInvalid
-from agentloop.events import Step, UsageReported
+from agentloop.events import Step, ToolCallDelta, UsageReported
 from agentloop.provider import ModelRequest, ModelResponse, StopReason, Usage
 from agentloop.transcript import Origin, TextPart, checksum
 from agentloop.wire._codec import Codec, Framing
@@ -109,7 +109,7 @@ class ReplyReader:
             if framing:
                 async for steps in self._read_stream(framing):
                     for step in steps:
-                        if deltas or isinstance(step, UsageReported):
+                        if isinstance(step, UsageReported) or (deltas and not self._waits(step)):
                             yield step
             else:
                 with _blaming_the_reply():
@@ -122,9 +122,16 @@ class ReplyReader:
             error.request_id = error.request_id or self._request_id
             error.usage = error.usage or (self._usage and self._endpoint.attributed(self._usage))
             raise
-        for delta in deltas_of(answer) if deltas and not framing else ():
-            yield delta
+        for delta in deltas_of(answer) if deltas else ():
+            if not framing or self._waits(delta):
+                yield delta
         yield answer
+
+    def _waits(self, step: Step) -> bool:
+        """Arguments under the names that we made up are shown only once those are mapped back."""
+        if isinstance(step, ToolCallDelta) and (translation := self._sent.translation):
+            return step.tool_name in translation.tools_with_aliases
+        return False
 
     async def _read_stream(self, framing: Framing) -> AsyncGenerator[list[Step], None]:
         """Yield the steps of each piece that arrives, and leave the whole reply in `_whole`."""

@@ -22,9 +22,12 @@ class Translation:
         nulls = rules.strict is not None and not rules.strict.optional_properties
         tools: list[ToolSchema] = []
         self._restorers: dict[str, _Restorer] = {}
+        self.tools_with_aliases: set[str] = set()
         for tool in request.tools:
             form = form_of(tool.parameters, rules)
             tools.append(tool.model_copy(update={"parameters": form.schema}))
+            if form.original_names:
+                self.tools_with_aliases.add(tool.name)
             if form.original_names or (nulls and tool.strict):
                 self._restorers[tool.name] = _Restorer(form, nulls and tool.strict)
         self._answer: _Restorer | None = None

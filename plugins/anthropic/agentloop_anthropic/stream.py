@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from pydantic_core import to_json
+
 from agentloop.errors import ResponseInvalid
-from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.events import Delta, TextDelta, ThinkingDelta, ToolCallDelta
 from agentloop.provider import Usage
 from agentloop.wire import Json, join_arguments
 from agentloop.wire.think_tags import ThinkTags
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.usage import read_usage
 
-Deltas = tuple[TextDelta | ThinkingDelta, ...]
+Deltas = tuple[Delta, ...]
 
 # For each kind of delta: where it holds its piece of text, and the field that the pieces make up.
 _PIECES = {
@@ -24,23 +26,45 @@ _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inpu
 
 
 class _Block:
-    def __init__(self, start: Json) -> None:
-        self.fields = start
+    def __init__(self, start: Json, calls_before: int) -> None:
+        self.fields, self._calls_before = start, calls_before
         self.pieces: dict[str, list[str]] = {}
-        self.closed = False
+        self.closed = self._arguments_shown = False
 
     def add(self, delta: Json) -> Deltas:
         if delta["type"] in _PIECES:
             source, field = _PIECES[delta["type"]]
             if piece := delta[source]:
                 self.pieces.setdefault(field, []).append(piece)
-                return (_SHOWN[field](piece),) if field in _SHOWN else ()
+                if field in _SHOWN:
+                    return (_SHOWN[field](piece),)
+                # Gateways send `{}` ahead of the real arguments.
+                if field == "input" and (self._arguments_shown or piece != "{}"):
+                    opening = self.fields.get("input")
+                    if isinstance(opening, str) and not self._arguments_shown:
+                        piece = opening + piece
+                    return self._show_arguments(piece)
         elif delta["type"] == "citations_delta":
             self.fields["citations"] = self.fields.get("citations") or []
             self.fields["citations"].append(delta["citation"])
         elif delta["type"] == "compaction_delta":
             self.fields |= {**delta, "type": self.fields["type"]}
         return ()
+
+    def close(self) -> Deltas:
+        """End the block. A call whose arguments did not come in pieces shows them now."""
+        self.closed = True
+        if self._arguments_shown:
+            return ()
+        given = self.fields.get("input") or {}
+        return self._show_arguments(given if isinstance(given, str) else to_json(given).decode())
+
+    def _show_arguments(self, text: str) -> Deltas:
+        if self.fields["type"] != "tool_use":
+            return ()
+        self._arguments_shown = True
+        name, call_id = (str(self.fields.get(field) or "") for field in ("name", "id"))
+        return (ToolCallDelta(text, self._calls_before, name, call_id),)
 
     def is_continued_by(self, start: Json) -> bool:
         """Gateways open a call again for each fragment that names it."""
@@ -78,7 +102,7 @@ class MessagesStream:
         self.ended = False
         self._tags = ThinkTags() if think_tags else None
         self.usage: Usage | None = None
-        self._stopped = False
+        self._stopped, self._calls = False, 0
         self._top: Json = {}
         self._usage: Json = {}
         self._blocks: list[_Block] = []
@@ -89,7 +113,7 @@ class MessagesStream:
         deltas = self._read(event)
         if self._tags is None:
             return deltas
-        shown: list[TextDelta | ThinkingDelta] = []
+        shown: list[Delta] = []
         for delta in deltas:
             shown += self._tags.feed(delta.text) if isinstance(delta, TextDelta) else [delta]
         if event.get("type") in ("content_block_stop", "message_delta", "message_stop"):
@@ -105,8 +129,8 @@ class MessagesStream:
         if kind == "message_start":
             return self._start_message(event["message"])
         if kind == "content_block_stop":
-            self._stop(event.get("index"), bool(event.get("incomplete")))
-        elif kind == "message_delta":
+            return self._stop(event.get("index"), bool(event.get("incomplete")))
+        if kind == "message_delta":
             self._update(event["delta"], event.get("usage"))
         elif kind == "message_stop":
             self.ended = self._stopped = True
@@ -121,23 +145,27 @@ class MessagesStream:
         deltas: Deltas = ()
         for index, block in enumerate(message.get("content") or ()):
             deltas += self._start(index, block)
-            self._stop(index, incomplete=False)
+            deltas += self._stop(index, incomplete=False)
         return deltas
 
     def _start(self, index: int | None, block: Json) -> Deltas:
         if (current := self._at_index.get(index)) and current.is_continued_by(block):
             current.reopen(block)
             return ()
-        self._blocks.append(_Block(block))
+        self._blocks.append(_Block(block, self._calls))
         self._at_index[index] = self._blocks[-1]
         kind = block["type"]
+        if kind == "tool_use":
+            self._calls += 1
         return (_SHOWN[kind](block[kind]),) if kind in _SHOWN and block.get(kind) else ()
 
-    def _stop(self, index: int | None, incomplete: bool) -> None:
-        if block := self._at_index.get(index):
-            block.closed = True
-            if incomplete:  # the plain reply leaves it out too
-                self._blocks.remove(self._at_index.pop(index))
+    def _stop(self, index: int | None, incomplete: bool) -> Deltas:
+        if index not in self._at_index:
+            return ()
+        if incomplete:  # the plain reply leaves it out too
+            self._blocks.remove(self._at_index.pop(index))
+            return ()
+        return self._at_index[index].close()
 
     def _update(self, fields: Json, usage: Any) -> None:
         """Counts are totals so far, and null means that nothing has changed."""

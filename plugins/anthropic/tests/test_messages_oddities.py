@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from agentloop_anthropic.testing import CITED, messages_events, messages_reply
+from agentloop_anthropic.testing import CITED, SEARCH, messages_events, messages_reply
 from pydantic import BaseModel
 
 from agentloop import HostedTool
 from agentloop.errors import ProviderError, ResponseInvalid
-from agentloop.events import TextDelta, ThinkingDelta
-from agentloop.provider import ModelRequest, Usage
+from agentloop.events import TextDelta, ThinkingDelta, ToolCallDelta
+from agentloop.provider import ModelRequest, ToolSchema, Usage
 from agentloop.testing import Reply
 from agentloop.transcript import ImagePart, Message, ThinkingPart, ToolCallPart, ToolResultPart
 
@@ -116,6 +116,38 @@ def test_fragments_make_one_call(server, claude, clear, events):
     claude([clear]).run("Go")
     assert clear.cleared == ["4"]
     assert len(server.requests[1].json["messages"][1]["content"]) == 1
+
+
+def test_the_arguments_of_our_own_calls_are_streamed(server, claude):
+    first = ToolCallPart(id="t1", tool_name="a", arguments={"n": 1})
+    server.add(messages_reply(*SEARCH, first, ToolCallPart(id="t2", tool_name="b")))
+    with claude().client.stream(ASK) as stream:
+        assert list(stream) == [
+            ToolCallDelta('{"n"', 0, "a", "t1"),
+            ToolCallDelta(": 1}", 0, "a", "t1"),
+            ToolCallDelta("{}", 1, "b", "t2"),
+        ]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [opening(input={"shelf": "4"})],
+        [opening(input=WHOLE[:5]), piece(WHOLE[5:])],
+        [opening(), piece("{}"), piece(WHOLE)],
+    ],
+)
+def test_prefilled_arguments_are_streamed_once(server, claude, events):
+    server.add(Reply.sse([BEGIN, *events, CLOSE, ending("tool_use"), STOP]))
+    with claude().client.stream(ASK) as stream:
+        assert json.loads("".join(delta.text for delta in stream)) == {"shelf": "4"}
+
+
+def test_renamed_arguments_are_streamed_under_their_real_names(server, claude):
+    tool = ToolSchema(name="a", parameters={"properties": {"$top": {"type": "integer"}}})
+    server.add(messages_reply(ToolCallPart(id="t1", tool_name="a", arguments={"top": 1})))
+    with claude().client.stream(ASK.model_copy(update={"tools": (tool,)})) as stream:
+        assert list(stream) == [ToolCallDelta('{"$top": 1}', 0, "a", "t1")]
 
 
 def text(words, **fields):

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from agentloop import HostedTool, Transcript, errors
+from agentloop.events import ToolCallDelta
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.testing import Reply
 from agentloop.transcript import Message, ToolResultPart
@@ -92,7 +93,7 @@ def test_a_recorded_reply_is_decoded(server, client, path):
         assert body["error"]["message"] in str(caught.value)
         return
     with client.stream(ASK) as stream:
-        shown = "".join(delta.text for delta in stream)
+        shown = "".join(delta.text for delta in stream if not isinstance(delta, ToolCallDelta))
     response, message = stream.result, whole(body)
     blocks, usage, reason = message["content"], message["usage"], message["stop_reason"]
     assert shown == "".join(block.get("text") or block.get("thinking", "") for block in blocks)
