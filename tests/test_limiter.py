@@ -65,8 +65,8 @@ def test_a_429_for_one_agent_holds_back_the_others(mode, skipping_clock):
 
 def test_a_run_that_gives_up_in_the_queue_sends_nothing_and_frees_its_place(mode):
     limiter, fake = Limiter(concurrent=1), FakeClient("Holds the slot.", "After.")
-    with Agent(client=limiter.wrap(fake)).stream("Go") as holder:
-        next(event for event in holder if hasattr(event, "text"))
+    with Agent(client=limiter.wrap(fake)).stream("Go") as holder, ThreadPoolExecutor(1) as other:
+        other.submit(next, (event for event in holder if hasattr(event, "text"))).result()
         began = time.monotonic()
         with pytest.raises(LoopBudgetExceeded) as caught:
             mode.run(Agent(client=limiter.wrap(fake), deadline_seconds=0.1))

@@ -221,7 +221,7 @@ def test_a_file_as_windows_saves_it_replays(tmp_path):
         (lambda text: text[: len(text) // 2], "not valid JSON"),
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, .* newer"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3, .* newer"),
         (lambda text: text.replace('"continues": 0', '"continues": 1'), "no earlier call"),
         (lambda text: text.replace("RateLimited", "SystemExit"), "error.type: .*not the name"),
         (lambda text: text.replace('"end_turn"', '"nap"'), "calls.1.response.stop_reason"),

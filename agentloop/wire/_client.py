@@ -96,6 +96,11 @@ class WireClient(Client):
         if "_session" in vars(self):
             self._session.close()
 
+    async def aclose(self) -> None:
+        """The same as `close`. It waits for this event loop's connections, as the loop may end."""
+        if "_session" in vars(self):
+            await self._session.aclose()
+
     def encode(self, request: ModelRequest, *, stream: bool = False) -> HttpRequest:
         """The HTTP request for a call, without the endpoint's `credentials`. Nothing is sent."""
         history = _History()

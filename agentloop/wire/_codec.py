@@ -20,8 +20,9 @@ from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.record import Json
 from agentloop.transcript import Message, Origin, Part, ToolCallPart
 from agentloop.wire._failures import error_class, error_message
-from agentloop.wire._json import check_values
+from agentloop.wire._json import MAX_TOOL_CALLS, check_values
 from agentloop.wire._sse import EventParser
+from agentloop.wire.http._failures import past_limit
 from agentloop.wire.media import MediaRules
 from agentloop.wire.schemas import SchemaRules, strict_schema
 
@@ -209,6 +210,8 @@ def tool_call(call_id: object, name: object, arguments: object, seen: set[str]) 
     if not isinstance(call_id, str) or not call_id.strip() or call_id in seen:
         call_id = f"call_{os.urandom(12).hex()}"
     seen.add(call_id)
+    if len(seen) > MAX_TOOL_CALLS:
+        raise past_limit(f"The reply holds more than {MAX_TOOL_CALLS:,} tool calls.")
     parsed, unparsed = arguments, None
     try:
         if isinstance(arguments, str):

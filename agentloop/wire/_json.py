@@ -8,7 +8,10 @@ from agentloop.wire.http._failures import past_limit
 
 MAX_VALUES = 2_000_000
 MAX_VALUES_IN_A_STREAM = 8_000_000
+MAX_TOOL_CALLS = 20_000  # each costs far more to check and run than to parse
 MAX_DEPTH = 200  # pydantic's
+
+_ESCAPED_MARKS = (rb"\u002c", rb"\u002C", rb"\u005b", rb"\u005B", rb"\u007b", rb"\u007B")
 
 
 def check_values(text: bytes) -> int:
@@ -17,6 +20,8 @@ def check_values(text: bytes) -> int:
     Marks inside strings count too, because arguments and typed answers are parsed a second time.
     """
     count = text.count(b",") + text.count(b"[") + text.count(b"{")
+    if rb"\u00" in text:
+        count += sum(map(text.count, _ESCAPED_MARKS))
     if count > MAX_VALUES:
         raise past_limit(f"The reply holds more than {MAX_VALUES:,} JSON values.")
     return count

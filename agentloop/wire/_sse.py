@@ -3,6 +3,10 @@
 Lines are split as bytes, so U+2028 and its kin inside JSON stay where they are.
 """
 
+from agentloop.wire.http._failures import past_limit
+
+MAX_LINES_IN_AN_EVENT = 2_000_000
+
 
 class EventParser:
     """A `Framing` that gives each event's data. The APIs repeat an event's name in its data."""
@@ -34,6 +38,8 @@ class EventParser:
                 if event := b"\n".join(data).strip():
                     events.append(event)
                 data.clear()
+        if len(data) > MAX_LINES_IN_AN_EVENT:
+            raise past_limit(f"An event holds more than {MAX_LINES_IN_AN_EVENT:,} lines.")
         return events
 
     def finish(self) -> list[bytes]:

@@ -61,3 +61,4 @@ def test_a_reply_that_stops_with_an_error_is_asked_for_again(mode, next_attempt)
     failed = chat_reply("Hal", call("add", a=1), finish="error", usage=usage)
     result, attempts = run(mode, next_attempt, failed, chat_reply("Second.", usage=usage))
     assert (result.text, attempts, len(result.transcript.messages)) == ("Second.", 2, 2)
+    assert result.summary.usage.output_tokens == 14

@@ -45,6 +45,11 @@ async def use_and_aclose():
 def aclosed_as_the_loop_ends():
     asyncio.run(use_and_aclose())
 
+def aclosed_on_a_bare_loop():
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(use_and_aclose())
+    loop.close()
+
 def closed_as_the_loop_ends():
     async def main():
         with new() as agent:
@@ -98,6 +103,7 @@ while (open_files(), threading.active_count()) != (before, 1):
         "dropped",
         "dropped_inside_a_loop",
         "aclosed_as_the_loop_ends",
+        "aclosed_on_a_bare_loop",
         "closed_as_the_loop_ends",
         "closed_from_another_thread",
         "forked",

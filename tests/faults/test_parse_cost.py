@@ -38,6 +38,21 @@ REPLIES = {
     "arguments in many events": lambda: (
         EVENT % CALL % b"[" + EVENT % CALL % (b"[]," * 1000) * 3000 + EVENT % CALL % b"0]" + END
     ),
+    "an event of many lines": lambda: b"data:[]\n" * 12_000_000 + b"\n",
+    "many disguised calls": lambda: (
+        PLAIN
+        % (
+            b'"tool_calls":[%b]'
+            % b",".join(
+                [b'{"function":{"name":"f","arguments":"{\\"a\\":[%b0]}"}}' % (DISGUISED * 900_000)]
+                * 8
+            )
+        )
+    ),
+    "many calls": lambda: (
+        PLAIN % (b'"tool_calls":[%b]' % b",".join([b'{"function":{"name":"f"}}'] * 600_000))
+    ),
+    "typed answer": lambda: PLAIN % (b'"content":"{\\"a\\":[%b0]}"' % (DISGUISED * 7_000_000)),
 }
 
 

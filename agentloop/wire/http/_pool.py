@@ -202,6 +202,11 @@ class Pools:
             pool = self._pools.setdefault(key, Pool(self._network, key[1]))
         return PooledTransport(pool)
 
+    async def close_on(self, loop: "AbstractEventLoop") -> None:
+        """Close the pool of the running event loop."""
+        if pool := self._pools.pop((os.getpid(), loop), None):
+            await pool.close()
+
     def close(self) -> None:
         """Close this process's pools, each on its own event loop. Later attempts get new ones."""
         for key in list(self._pools):

@@ -84,6 +84,12 @@ class Session:
         if isinstance(self._source, Pools):
             self._source.close()
 
+    async def aclose(self) -> None:
+        """The same as `close`, but this event loop's connections are closed when it returns."""
+        if isinstance(self._source, Pools):
+            await self._source.close_on(AsyncioWaiter().event_loop())
+        self.close()
+
 
 @dataclass
 class _AcceptedWork:
