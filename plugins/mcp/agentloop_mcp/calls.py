@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 
@@ -59,10 +60,23 @@ class Caller:
         except AgentLoopError:  # a program may call the tool itself
             scope = None
 
+        loop, context = asyncio.get_running_loop(), copy_context()
+
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            # The run's hooks hear of it, and they must not run on the connection's loop.
+            if scope:
+                data = {"progress": progress, "total": total, "message": message}
+                loop.call_soon_threadsafe(scope.emit, data, context=context)
+
         async def send(client: Client) -> types.CallToolResult:
-            return await client.call_tool(self.listed.name, arguments)
+            return await client.call_tool(self.listed.name, arguments, progress_callback=report)
 
         result = await asyncio.wrap_future(self.connection.request(send))
+        if scope and (blocks := [block for block in result.content if not is_for_model(block)]):
+            dumps = [
+                each.model_dump(mode="json", by_alias=True, exclude_none=True) for each in blocks
+            ]
+            scope.emit({"content": dumps})
         if self.follows_changes():
             # A call may change the list, and the notice of that can arrive after the next turn
             # has begun. The wait must never turn a finished call into one that timed out.

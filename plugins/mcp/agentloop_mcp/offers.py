@@ -138,7 +138,6 @@ class Offers:
         hints = (listed.annotations if self._trust_hints else None) or types.ToolAnnotations()
         # A tool that the user singled out waits for approval, whatever it says of itself.
         waived = hints.read_only_hint and self._patterns["needs_approval"] is True
-        repeatable = bool(hints.read_only_hint or hints.idempotent_hint)
         made = tool(
             Caller(offer.connection, listed, lambda: self.follows_changes).call,
             name=name,
@@ -146,7 +145,8 @@ class Offers:
             parameters=listed.input_schema,
             timeout_seconds=self._timeout_seconds or server.tool_timeout_sec,
             needs_approval=self._picks("needs_approval", name, offer) and not waived,
-            idempotent=self._picks("idempotent", name, offer) or repeatable,
+            idempotent=self._picks("idempotent", name, offer)
+            or bool(hints.idempotent_hint or hints.read_only_hint),
         )
         return _checked(made)
 

@@ -15,6 +15,8 @@ from agentloop.transcript import DocumentPart, ImagePart
 
 Piece = str | ImagePart | DocumentPart
 
+WITHHELD = "[The server sent a result, but none of it is meant for the model.]"
+
 _TEXT_TYPE = re.compile(r"text/.*|.*[/+](?:json|xml|yaml|javascript)")
 
 
@@ -23,7 +25,7 @@ def read_result(result: types.CallToolResult) -> list[Piece]:
     pieces = [read_block(block) for block in result.content if is_for_model(block)]
     if (data := result.structured_content) is not None and not _repeats(data, result.content):
         pieces.append(json.dumps(data, ensure_ascii=False))
-    return pieces or (["[The result is for the user only.]"] if result.content else [])
+    return pieces or ([WITHHELD] if result.content else [])
 
 
 def as_return_value(pieces: Iterable[Piece]) -> list[Piece] | str:

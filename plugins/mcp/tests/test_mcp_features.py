@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from agentloop_mcp import MCPServers, Question, RequestFailed, TextForm, connection
 
-from agentloop import Agent
+from agentloop import Agent, ApprovalRequired
 from agentloop.errors import ConfigurationError
+from agentloop.events import ToolProgress
 from agentloop.testing import FakeClient, call
 
 SCRIPT = str(Path(__file__).with_name("desk_server.py"))
@@ -137,14 +138,29 @@ def test_the_model_reads_only_the_resources_that_are_for_it(desk, use):
     assert "user only" in use(desk.tools, "desk_read_resource", uri="desk://pins/a").content
 
 
-def test_a_changed_list_is_current_when_the_call_that_changed_it_ends(use):
-    with MCPServers(DESK, needs_approval=["[bw]*"]) as servers:
-        before = servers.current_tools()
-        use(before, "desk_unlock")
-        after = {each.name: each for each in servers.current_tools()}
-    assert "desk_unlock" not in after
-    assert after["desk_wipe"].needs_approval
-    assert after["desk_book"] is before[0]
+def test_a_list_that_a_call_changed_is_offered_and_guarded_in_the_next_turn(mode):
+    client = FakeClient(call("desk_unlock"), call("desk_wipe"))
+    with MCPServers(DESK, needs_approval=["[bw]*"]) as servers, pytest.raises(ApprovalRequired):
+        mode.run(Agent([servers], client=client))
+    first, second = (set(names(request.tools)) for request in client.requests)
+    assert (first - second, second - first) == ({"desk_unlock"}, {"desk_wipe"})
+
+
+def progress_of(tools, wanted):
+    with Agent(tools, client=FakeClient(wanted, "Done")).stream("Go") as stream:
+        return [event.data for event in stream if isinstance(event, ToolProgress)]
+
+
+def test_progress_is_passed_on(desk):
+    expected = {"progress": 1, "total": 2, "message": "Halfway"}
+    assert progress_of(desk.tools, call("desk_count")) == [expected]
+
+
+def test_content_for_the_user_goes_to_the_stream(plain):
+    block = {"type": "text", "text": "Pin 1234", "annotations": {"audience": ["user"]}}
+    with MCPServers({"s": plain(["t"])}) as servers:
+        wanted = call("s_t", result={"content": [block]})
+        assert progress_of(servers.tools, wanted) == [{"content": [block]}]
 
 
 def test_an_older_server_tells_of_a_change_by_itself(plain, use):

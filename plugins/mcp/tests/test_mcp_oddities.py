@@ -74,7 +74,7 @@ def resource(uri, **fields):
     return {"type": "resource", "resource": {"uri": uri, **fields}}
 
 
-PRIVATE = "[The result is for the user only.]"
+PRIVATE = "[The server sent a result, but none of it is meant for the model.]"
 RESULTS = [
     ({"content": None}, ""),
     ({"content": "Plain"}, "Plain"),
