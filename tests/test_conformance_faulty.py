@@ -13,7 +13,7 @@ from agentloop_openai.testing import chat_reply
 
 from agentloop import errors
 from agentloop.client import Wrapper
-from agentloop.events import TextDelta
+from agentloop.events import TextDelta, ToolCallDelta
 from agentloop.provider import ModelResponse, StopReason, Usage
 from agentloop.retry import Retrying
 from agentloop.testing import Mode, Reply
@@ -99,6 +99,10 @@ def stripping(step):
     return TextDelta(step.text.strip()) if isinstance(step, TextDelta) else step
 
 
+def misplacing(step):
+    return replace(step, index=1) if isinstance(step, ToolCallDelta) else step
+
+
 def half_a_call(error):
     blank = ToolCallPart(id="c1", tool_name="look_up")
     return ModelResponse(content=(blank,), stop_reason=StopReason.TOOL_USE)
@@ -164,6 +168,7 @@ FAULTS = [
         {"response": changing(stop_reason=StopReason.REFUSAL)},
     ),
     ("every_mode_gives_the_same_response", {"delta": stripping}),
+    ("any_deltas_of_calls_add_up_to_their_arguments", {"delta": misplacing}),
     ("a_cut_off_reply_is_among_the_samples", {"samples": ()}),
     (
         "a_sample_has_its_outcome",

@@ -12,7 +12,7 @@ from agentloop.provider import ModelRequest
 from agentloop.testing import Received
 from agentloop.transcript import Message, ToolCallPart
 
-pytestmark = pytest.mark.schemas
+pytestmark = [pytest.mark.schemas, pytest.mark.timeout(600)]
 
 TOOLS_IN_A_REQUEST = 100
 GEMINI = "https://generativelanguage.googleapis.com/v1beta/openai"

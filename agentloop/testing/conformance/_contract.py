@@ -2,6 +2,7 @@
 
 # ruff: noqa: S101
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ import pytest
 from agentloop.agent import Agent
 from agentloop.client import Client, as_client
 from agentloop.errors import ConfigurationError, ProviderError
-from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.events import TextDelta, ThinkingDelta, ToolCallDelta
 from agentloop.provider import (
     HostedTool,
     LLMClient,
@@ -113,6 +114,15 @@ class ClientConformance:
         ]
         assert len({call.id for call in calls if call.id.strip()}) == len(CALLS)
         assert response.stop_reason is StopReason.TOOL_USE
+
+    def test_any_deltas_of_calls_add_up_to_their_arguments(self, mode: Mode) -> None:
+        events: list[Any] = []
+        mode.complete(self._client(self._reply("Looking.", *CALLS)), REQUEST, events=events)
+        deltas = [event for event in events if isinstance(event, ToolCallDelta)]
+        for index, call in enumerate(CALLS) if deltas else ():
+            own = [delta for delta in deltas if delta.index == index]
+            assert {delta.tool_name for delta in own} == {call.tool_name}
+            assert json.loads("".join(delta.text for delta in own)) == call.arguments
 
     def test_a_tool_loop_finishes_and_its_transcript_can_be_saved(self, mode: Mode) -> None:
         client = self._client(self._reply(*CALLS), self._reply("Found."))

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 
 from agentloop import Settings
-from agentloop.client import Call, Client, Steps
+from agentloop.client import Call, Client, Steps, deltas_of
 from agentloop.discovery import provider
 from agentloop.errors import (
     ConfigurationError,
@@ -16,6 +16,7 @@ from agentloop.errors import (
     OptionIgnored,
     ProviderTimeout,
 )
+from agentloop.events import ToolCallDelta
 from agentloop.provider import ModelRequest, ModelResponse, StopReason, Usage
 from agentloop.transcript import TextPart
 from agentloop.waiting import Overdue
@@ -111,7 +112,11 @@ class LocalClient(Client):
         for delta in reply.finish(cut=not progress.ended):
             if call.stream:
                 yield delta
-        yield self._concluded(request, task, reply, progress)
+        response = self._concluded(request, task, reply, progress)
+        for step in deltas_of(response) if call.stream else ():
+            if isinstance(step, ToolCallDelta):  # markup is parsed only once it is whole
+                yield step
+        yield response
 
     def _plan(self, request: ModelRequest) -> tuple[Task, Reply]:
         template, forms = self._template, self._forms(request)

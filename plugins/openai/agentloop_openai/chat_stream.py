@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentloop.errors import ProviderError
-from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.events import Delta, TextDelta, ThinkingDelta
 from agentloop.provider import Usage
 from agentloop.wire import Json
 from agentloop.wire.think_tags import ThinkTags
@@ -16,7 +16,7 @@ from agentloop_openai.fragments import CallJoiner
 
 _JOINED = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
-Deltas = list[TextDelta | ThinkingDelta]
+Deltas = list[Delta]
 
 
 class ChatStream:
@@ -56,7 +56,7 @@ class ChatStream:
         if self._choice is None or (finish and is_normal(self._choice.get("finish_reason"))):
             self._choice = choice
         deltas = self._take(choice.get("delta") or {})
-        return [*deltas, *self._tags.finish()] if finish else deltas
+        return [*deltas, *self._tags.finish(), *self._calls.finish()] if finish else deltas
 
     def _take(self, delta: Json) -> Deltas:
         deltas: Deltas = []
@@ -74,7 +74,7 @@ class ChatStream:
         elif delta.get("refusal"):
             deltas.append(TextDelta(delta["refusal"]))
         for fragment in calls_in(delta):
-            self._calls.add(fragment)
+            deltas += self._calls.add(fragment)
         return deltas
 
     def _keep_extras(self, delta: Json) -> None:

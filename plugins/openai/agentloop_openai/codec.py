@@ -191,7 +191,9 @@ class OpenAIStyleCodec(Codec):
     def constrained(self, name: str, schema: Json, wanted: bool = True) -> tuple[Json, bool]:
         """The schema to send for a tool or output type, and whether it is strict."""
         strict = self.strict_form(schema) if wanted and name not in self._not_strict else None
-        return (schema, False) if strict is None else (strict, True)
+        if strict is not None:
+            return strict, True
+        return _with_required_named(schema) if self.schemas == BASIC_SCHEMAS else schema, False
 
     def result_text(self, result: ToolResultPart) -> str:
         """These APIs have no flag for a failed call, so its text says so."""
@@ -208,6 +210,20 @@ class OpenAIStyleCodec(Codec):
         if decoded.stop_reason in (StopReason.END_TURN, StopReason.UNKNOWN):
             return with_call_in_text_failed(decoded, request)
         return decoded
+
+
+def _with_required_named(schema: Json) -> Json:
+    """A basic schema, with each required property defined. Gemini refuses one that is not."""
+    node = dict(schema)
+    if "properties" in node:
+        node["properties"] = {k: _with_required_named(v) for k, v in node["properties"].items()}
+    elif node.get("required"):
+        node["properties"] = {name: {} for name in node["required"]}
+    if "items" in node:
+        node["items"] = _with_required_named(node["items"])
+    if "anyOf" in node:
+        node["anyOf"] = [_with_required_named(member) for member in node["anyOf"]]
+    return node
 
 
 def hosted_options(tool: HostedTool, known: Collection[str]) -> Json:

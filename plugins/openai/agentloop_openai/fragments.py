@@ -7,6 +7,7 @@ are joined: a wrong join is refused as a bad call, while a wrong split runs a to
 
 from pydantic_core import from_json, to_json
 
+from agentloop.events import ToolCallDelta
 from agentloop.wire import Json, join_arguments
 
 _EMPTY = "{}"
@@ -15,8 +16,9 @@ _EMPTY = "{}"
 class StreamedCall:
     """One call, as far as it has arrived."""
 
-    def __init__(self) -> None:
-        self.id = self.name = ""
+    def __init__(self, index: int) -> None:
+        self.index, self.id, self.name = index, "", ""
+        self.unshown, self.shown = "", False
         self.pieces: list[str] = []
         self.prefilled = False
         self.extra_content: Json | None = None
@@ -24,6 +26,13 @@ class StreamedCall:
     def add_name(self, name: str) -> None:
         """Take a repeat of the name, a longer form of it, or its next piece."""
         self.name = name if name.startswith(self.name) else self.name + name
+
+    def show(self) -> list[ToolCallDelta]:
+        """The arguments that no delta has held yet, once the call has a name."""
+        if not (self.unshown and self.name):
+            return []
+        text, self.unshown, self.shown = self.unshown, "", True
+        return [ToolCallDelta(text, self.index, self.name, self.id)]
 
     def is_closed(self) -> bool:
         """Whether its arguments are a whole object."""
@@ -50,18 +59,20 @@ class CallJoiner:
         self.calls: list[StreamedCall] = []
         self._latest: dict[tuple[int | None, str | None], StreamedCall] = {}
 
-    def add(self, fragment: Json) -> tuple[StreamedCall, str] | None:
-        """Take a fragment. Returns its call and the text that it adds to the arguments, if any."""
+    def add(self, fragment: Json) -> list[ToolCallDelta]:
+        """Take a fragment, and give what it adds to its call's arguments."""
         index, call_id = fragment.get("index"), fragment.get("id") or ""
         function = fragment.get("function") or {}
         name, text = function.get("name") or "", function.get("arguments")
         if not isinstance(text, str):
             text = "" if text is None else to_json(text).decode()
+        if not (call_id or name or text or fragment.get("extra_content")):
+            return []  # some servers pad a stream with empty entries
         call = self._latest.get((index, call_id)) or self._latest.get((index, None))
         if call is None and self.calls and _runs_on(self.calls[-1], call_id, name, text):
             call = self.calls[-1]
         if call is None or _starts_another(call, call_id, name, text):
-            self.calls.append(call := StreamedCall())
+            self.calls.append(call := StreamedCall(len(self.calls)))
         call.id = call.id or call_id
         self._latest[index, None] = self._latest[index, call_id or None] = call
         call.extra_content = fragment.get("extra_content") or call.extra_content
@@ -70,13 +81,20 @@ class CallJoiner:
         if name and text.strip() == _EMPTY and not call.pieces:
             call.prefilled = True  # the real arguments may follow
         elif text:
-            repeats = _opens(text) and call.is_closed()
+            if not (_opens(text) and call.is_closed()):
+                call.unshown += text
             call.pieces.append(text)
-            return None if repeats else (call, text)
-        return None
+        return call.show()
+
+    def finish(self) -> list[ToolCallDelta]:
+        """The deltas of the calls that turned out to have no arguments."""
+        for call in self.calls:
+            if not (call.shown or call.unshown):
+                call.unshown = _EMPTY
+        return [delta for call in self.calls for delta in call.show()]
 
     def whole(self) -> list[Json]:
-        """The calls, without the empty entries that some servers pad a stream with."""
+        """The calls, as a plain reply would hold them."""
         return [call.whole() for call in self.calls if call.name or call.pieces]
 
 

@@ -123,6 +123,11 @@ def _events(response: Json) -> Iterator[Json]:
     opening: Json = {"status": "in_progress", "output": [], "usage": None}
     yield {"type": "response.created", "response": response | opening}
     for index, item in enumerate(response["output"]):
+        if item["type"] == "function_call" and isinstance(text := item.get("arguments"), str):
+            place, opening = {"output_index": index}, item | {"arguments": ""}
+            yield {"type": "response.output_item.added", **place, "item": opening}
+            for half in text[: len(text) // 2], text[len(text) // 2 :]:
+                yield {"type": "response.function_call_arguments.delta", **place, "delta": half}
         for piece in (*(item.get("summary") or ()), *(item.get("content") or ())):
             kind = piece["type"].replace("summary", "reasoning_summary")
             text = piece.get("text", piece.get("refusal"))

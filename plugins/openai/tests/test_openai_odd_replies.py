@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scenes import add, results
 
 from agentloop import ModelOptions, Settings, build_client, errors
-from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.events import TextDelta, ThinkingDelta, ToolCallDelta
 from agentloop.provider import ModelRequest
 from agentloop.testing import Reply, call
 from agentloop.transcript import Message, ThinkingPart, ToolCallPart
@@ -153,6 +153,33 @@ def test_one_call_stays_one_however_it_is_streamed(agent, server, shop, form):
     server.add(stream(*(fragment(*each) for each in ONE_CALL[form])), chat_reply("Done."))
     transcript = agent(server.url, tools).run_result("Go.").transcript
     assert (ran, len(transcript.messages[1].tool_calls)) == ([4], 1)
+
+
+def shown(subject):
+    with subject.stream("Go.") as events:
+        return [event for event in events if isinstance(event, ToolCallDelta)]
+
+
+@both_apis
+def test_arguments_are_shown_as_they_arrive(agent, server, shop, api):
+    calls = (
+        ToolCallPart(id="c1", tool_name=NAME, arguments={"shelf": 4}),
+        BLANK.model_copy(update={"id": "c2"}),
+    )
+    server.add(REPLIES[api](ThinkingPart(text="Hm."), *calls), REPLIES[api]("Done."))
+    assert shown(agent(api, shop[0])) == [
+        ToolCallDelta(FOUR[:6], 0, NAME, "c1"),
+        ToolCallDelta(FOUR[6:], 0, NAME, "c1"),
+        ToolCallDelta("{}", 1, NAME, "c2"),
+    ]
+
+
+@pytest.mark.parametrize("form", ["split name", "name last", "pre-filled", "sent twice", "padding"])
+def test_odd_fragments_are_shown_once_under_the_whole_name(agent, server, shop, form):
+    server.add(stream(*(fragment(*each) for each in ONE_CALL[form])), chat_reply("Done."))
+    deltas = shown(agent(server.url, shop[0]))
+    assert "".join(delta.text for delta in deltas) == FOUR
+    assert {(delta.index, delta.tool_name) for delta in deltas} == {(0, NAME)}
 
 
 NESTED = st.recursive(

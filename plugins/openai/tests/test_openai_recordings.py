@@ -216,6 +216,9 @@ def check_reply(server, exchange):
     assert (response.text, thought) == (expected["text"], expected["thought"])
     for kind, whole in (("TextDelta", response.text), ("ThinkingDelta", thought)):
         assert "".join(d.text for d in deltas if type(d).__name__ == kind) == whole
+    for index, call in enumerate(response.tool_calls):
+        shown = "".join(d.text for d in deltas if getattr(d, "index", None) == index)
+        assert shown == call.unparsed or json.loads(shown) == call.arguments
     for call, recorded in zip(response.tool_calls, expected["calls"], strict=True):
         assert call.id == recorded["call_id"] or (call.id and not recorded["call_id"])
         assert call.tool_name == recorded["name"]
