@@ -36,7 +36,7 @@ class Faulty(Wrapper):
     request = response = delta = error = call = staticmethod(same)
 
     async def exchange(self, request, call):
-        self.call(call)
+        call = self.call(call)
         try:
             async with aclosing(self.clients[0].exchange(self.request(request), call)) as steps:
                 async for step in steps:
@@ -224,7 +224,10 @@ FAULTS = [
         "a_silent_server_times_out",
         {"build": lambda settings: compatible(replace(settings, timeout_seconds=600))},
     ),
-    ("a_dripping_server_cannot_move_the_deadline", {"call": setting(deadline=math.inf)}),
+    (
+        "a_dripping_server_cannot_move_the_deadline",
+        {"call": lambda call: call.replace(call.waiter, math.inf)},
+    ),
     ("the_key_is_in_no_error_log_or_repr", {"build": logging_the_key}),
     ("the_key_is_in_no_error_log_or_repr", {"error": chaining_the_key}),
     ("the_key_follows_no_redirect_to_another_origin", {"build": following_redirects}),
