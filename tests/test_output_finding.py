@@ -30,6 +30,7 @@ def read(output_type, text):
     "text",
     [
         f'<think>It wants {{"name": ...}}, as in {OTHER}. {{"</think>\n```json\n{ANSWER}\n```',
+        f"{ANSWER}\n<reasoning>Not\n{OTHER}\n</reasoning>",
         f"[THINK]{OTHER}[/THINK]{ANSWER}",
         f"Perhaps\n{OTHER}\n</think>\n{ANSWER}",
         f'Fill {{name}} in [1], after "{{":\n{ANSWER}\nMind the }} and {{}}.\n[2]',

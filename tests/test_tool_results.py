@@ -57,6 +57,18 @@ class Plain:
         self.name, self.api_key, self._cache = "tea", "sk-1234567", 1
 
 
+class Slotted:
+    __slots__ = ("name",)
+
+    def __init__(self):
+        self.name = "tea"
+
+
+class Page(list):
+    def __str__(self):
+        return "A page"
+
+
 class Unprintable:
     def __str__(self):
         raise RuntimeError("secret")
@@ -81,6 +93,7 @@ def breaking():
         (namedtuple("Point", "x y")(1, 2), {"x": 1, "y": 2}),
         ([Access.READ | Access.WRITE, ipaddress.ip_network("10.0.0.0/8")], [3, "10.0.0.0/8"]),
         ([SimpleNamespace(a=1), Plain()], [{"a": 1}, {"name": "tea"}]),
+        (Page([Slotted()]), [{"name": "tea"}]),
         (httpx.Response(404, text="Gone"), {"status_code": 404, "text": "Gone"}),
         (Box(np.arange(2000)), {"item": list(range(2000))}),
         (Account(item=np.arange(2000)), {"Item": list(range(2000)), "pin": "**********"}),

@@ -27,7 +27,7 @@ _CITATION = re.compile(
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _VALUE_START = re.compile(
-    rf"(?P<thought_end>{_THOUGHT_END})"
+    rf"(?P<thought_start>{_THOUGHT_START})|(?P<thought_end>{_THOUGHT_END})"
     rf"|\{{(?=\s*(?:{_STRING}\s*:|[}}'“]|/[/*]|\w+\s*:))"
     r'|\[(?=\s*(?:[-\d"{\[\]]|true|false|null))'
 )
@@ -81,15 +81,19 @@ def _without_citations(text: str) -> str:
 
 
 def _candidates(text: str) -> list[_Candidate]:
-    """The outermost objects and lists after any thoughts, or else the whole text."""
+    """The outermost objects and lists outside any thoughts, or else the whole text."""
     whole = _candidate(re.sub(r"\A```(?:json\b|\w*\n)?|```\Z", "", text), stands_apart=True)
     if whole.value is not _BROKEN:
         return [whole]
     found: list[_Candidate] = []
-    position = 0
+    position = before_thought = 0
     while start := _VALUE_START.search(text, position):
-        if start["thought_end"]:  # a chat template may have written the opening tag
-            found, position = [], start.end()
+        if start["thought_start"]:
+            before_thought, position = len(found), start.end()
+            continue
+        if start["thought_end"]:  # it may have no opening tag, if a chat template wrote that
+            del found[before_thought:]
+            position = start.end()
             continue
         position = _end_of_value(text, start.start())
         before, after = (

@@ -63,7 +63,7 @@ class SchemaWriter(GenerateJsonSchema):
 def _hints(owner: type | None) -> Json:
     try:
         return get_type_hints(owner, include_extras=True) if owner else {}
-    except NameError:  # pydantic also looks in the function that defined the class
+    except (NameError, TypeError):  # pydantic also looks in the function that defined the class
         return {}
 
 

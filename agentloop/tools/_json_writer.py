@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
+from inspect import ismemberdescriptor
 from itertools import islice
 from math import isfinite
 from types import SimpleNamespace
@@ -95,7 +96,8 @@ class JsonWriter:
         if (exported := _exported(value)) is not value:
             return self._plain(exported)
         # A class that says how it reads, as a network or a parsed page does, is not taken apart.
-        if isinstance(value, Iterable) and not (isinstance(value, str) or _has(kind, "__str__")):
+        reads_as_text = isinstance(value, str) or _has(kind, "__str__")
+        if isinstance(value, list | tuple) or (isinstance(value, Iterable) and not reads_as_text):
             return self._items(value)
         return self._single(value)
 
@@ -106,7 +108,8 @@ class JsonWriter:
         describes_itself = _has(kind, "__str__") or _has(kind, "__repr__")
         if describes_itself and not isinstance(value, SimpleNamespace):
             return str(value)
-        names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
+        slots = [name for name in dir(kind) if ismemberdescriptor(getattr(kind, name, None))]
+        names = [*getattr(value, "__dict__", ()), *slots]
         # Nobody chose these attributes for a model, so what looks like a credential stays out.
         names = [n for n in names if not (n.startswith("_") or any(credentials_in("value", n)))]
         if not names or self._object_depth == MAX_OBJECT_DEPTH:
@@ -197,7 +200,9 @@ class JsonWriter:
         """As with a tool's exception, the model gets only the class. One log line is enough."""
         if not self._has_logged:
             self._has_logged = True
-            logger.warning("Part of a tool's result is left out. %s: %s.", text, type(error))
+            logger.warning(
+                "Part of a tool's result is left out. %s: %s.", text, type(error).__name__
+            )
         return f"[{text}: {type(error).__name__}]"
 
 
