@@ -13,7 +13,7 @@ from agentloop.client import as_client
 from agentloop.config import Settings, build_client
 from agentloop.errors import AgentLoopError, ConfigurationError, ConversationBusy, check_types
 from agentloop.hooks import register
-from agentloop.loop import LoopOptions, Run, SpendLimit, converse
+from agentloop.loop import DrivenRuntime, LoopOptions, Run, SpendLimit, converse
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
 from agentloop.run_streams import AsyncRunStream, RunStream
 from agentloop.store import ConversationInfo, Store
@@ -265,6 +265,15 @@ class Agent:
         The tool's `name` is the agent's, unless given.
         """
         return handoff_tool(self._setup, description, options)
+
+    def begin_run(
+        self, transcript: Transcript, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> tuple[Run, DrivenRuntime]:
+        """For authors of runtimes: an async run that has taken no step, and what takes them.
+
+        The caller does the loop's part, from the runtime's `hold` and `open` to its `close`.
+        """
+        return self._begin(transcript, AsyncioWaiter(), output_type, options)
 
     def close(self) -> None:
         """Wait for any async `on_conversation_end`, and close the client if `from_env` made it."""

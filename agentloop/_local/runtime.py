@@ -57,6 +57,13 @@ class LocalRuntime:
     def deadline(self) -> float:
         return self.family.deadline
 
+    def set_deadline(self, deadline: float) -> None:
+        self.family.call.deadline = deadline
+
+    @property
+    def hook_names(self) -> Collection[str]:
+        return self._active.hooks.bound.keys()
+
     def new_id(self) -> str:
         return new_id()
 

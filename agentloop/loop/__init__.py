@@ -10,7 +10,7 @@ from agentloop.loop._plan import LoopOptions, Plan, ToolTraits
 from agentloop.loop._prompts import admitted
 from agentloop.loop._request import RequestBuilder, with_results_cut
 from agentloop.loop._run import Run
-from agentloop.loop._runtime import Cancelled, Runtime, ToolJob
+from agentloop.loop._runtime import Cancelled, DrivenRuntime, Runtime, ToolJob
 from agentloop.loop._spending import NO_PRICE, Ledger, SpendLimit, spending_of
 from agentloop.loop._tally import Tally
 from agentloop.loop._turn import COMPACTION_NOTE
@@ -19,6 +19,7 @@ __all__ = [
     "COMPACTION_NOTE",
     "NO_PRICE",
     "Cancelled",
+    "DrivenRuntime",
     "Ledger",
     "LoopOptions",
     "Plan",

@@ -115,3 +115,14 @@ class Runtime(Protocol):
 
     def value_of(self, result: ToolResultPart) -> Any:
         """The value behind the result of a tool that ends the run."""
+
+
+class DrivenRuntime(Runtime, Protocol):
+    """An agent's own runtime, as `Agent.begin_run` gives it to a loop that runs elsewhere."""
+
+    @property
+    def hook_names(self) -> Collection[str]:
+        """The hooks that have an implementation, for the agent of the last `plan`."""
+
+    def set_deadline(self, deadline: float) -> None:
+        """Move the deadline, to follow the loop's clock."""
