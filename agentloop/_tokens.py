@@ -8,7 +8,7 @@ from weakref import ref
 from pydantic_core import to_json
 
 from agentloop.provider import ModelRequest
-from agentloop.transcript import Message, Part
+from agentloop.transcript import MediaPart, Message, Part
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_ATTACHMENT = 1500
@@ -45,7 +45,7 @@ def request_tokens(request: ModelRequest) -> int:
 
 
 def _part_tokens(part: Part) -> int:
-    if part.type in ("image", "document"):
+    if isinstance(part, MediaPart):
         return TOKENS_PER_ATTACHMENT
     if part.type == "tool_result":
         text_tokens = len(part.content.encode()) // BYTES_PER_TOKEN

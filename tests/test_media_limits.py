@@ -11,7 +11,14 @@ from agentloop import Agent, Settings
 from agentloop.errors import BadRequestError, ConfigurationError
 from agentloop.provider import ModelRequest
 from agentloop.testing import Reply
-from agentloop.transcript import DocumentPart, ImagePart, Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import (
+    AudioPart,
+    DocumentPart,
+    ImagePart,
+    Message,
+    ToolCallPart,
+    ToolResultPart,
+)
 from agentloop.wire import Endpoint, WireClient
 from agentloop.wire.media import COMMON_IMAGES, PDF, TEXT_ONLY, MediaRules
 
@@ -202,3 +209,20 @@ def test_a_users_image_is_not_dropped_to_get_past_a_refusal(server, client):
     with pytest.raises(BadRequestError, match="does not support images"):
         client.complete(ModelRequest(messages=[Message.from_prompt([png()])]))
     assert len(server.requests) == 1
+
+
+WAV, MP4 = b"RIFF\x24\0\0\0WAVEfmt ", b"\0\0\0\x10ftypmp42\0\0\0\0"
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        (DocumentPart.from_bytes(WAV, "application/octet-stream"), "audio"),
+        (ImagePart.from_bytes(MP4, "image/png"), "video"),
+        (AudioPart.from_bytes(MP4, "audio/x-m4a"), "audio"),
+    ],
+)
+def test_audio_and_video_are_known_by_their_bytes(client, given, named):
+    with pytest.raises(ConfigurationError, match=f"the model takes no {named}"):
+        client.encode(ModelRequest(messages=[Message.from_prompt([given])]))
+    assert f"The {named} is not shown" in client.encode(after(given)).body.decode()

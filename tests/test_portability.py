@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strict_apis import MEDIA, TARGETS, Target, TextOnly, Turn, look_up, spare
 
 from agentloop import Compaction, Transcript, hookimpl, tool
-from agentloop.transcript import DocumentPart, ImagePart, TextPart
+from agentloop.transcript import AudioPart, DocumentPart, ImagePart, TextPart, VideoPart
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,7 @@ def circular():
 
 FILES = st.builds(
     lambda kind, content, declared: kind.from_bytes(content, declared),
-    st.sampled_from([ImagePart, DocumentPart]),
+    st.sampled_from([ImagePart, DocumentPart, AudioPart, VideoPart]),
     st.sampled_from(
         [png(1), png(3000), png(9000), b"\xff\xd8\xff\xe0", b"%PDF-1.7", b"PK\3\4", b"<svg/>", b"?"]
     ),

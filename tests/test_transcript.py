@@ -69,11 +69,18 @@ def test_a_file_of_each_format_version_resumes(version, mode):
     assert [result.content for result in results(transcript)][1:] == [OUTCOME_UNKNOWN, "ran 7"]
 
 
-def test_every_kind_of_part_comes_back_whole():
-    transcript = load(SAVED)
-    kinds = {type(part) for message in transcript.messages for part in message.content}
-    assert kinds == set(get_args(get_args(Part)[0]))
-    assert contains(transcript.model_dump(mode="json"), json.loads(SAVED) | {"version": 2})
+def test_the_newest_saved_transcript_holds_every_kind_of_part():
+    messages = load((FIXTURES / "version-2.json").read_bytes()).messages
+    parts = [part for message in messages for part in message.content]
+    parts += [file for part in parts for file in getattr(part, "media", ())]
+    assert set(map(type, parts)) == set(get_args(get_args(Part)[0]))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_part_comes_back_whole(version):
+    saved = (FIXTURES / f"version-{version}.json").read_bytes()
+    transcript = load(saved)
+    assert contains(transcript.model_dump(mode="json"), json.loads(saved) | {"version": 2})
     assert load(transcript.model_dump_json()) == transcript
 
 

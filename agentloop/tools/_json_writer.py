@@ -23,7 +23,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_jsonable_pyt
 from agentloop.errors import logger
 from agentloop.record import Json
 from agentloop.secret import credentials_in
-from agentloop.transcript import DocumentPart, ImagePart
+from agentloop.transcript import ImagePart, MediaPart
 
 MAX_ITEMS = 1_000_000
 """Of an iterator, which may have no end."""
@@ -39,10 +39,10 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 
 
 class JsonWriter:
-    """Writes the values of one result. Images and documents in them are collected in `media`."""
+    """Writes the values of one result. Files among them are collected in `media`."""
 
     def __init__(self) -> None:
-        self.media: list[ImagePart | DocumentPart] = []
+        self.media: list[MediaPart] = []
         self._enclosing: set[int] = set()
         self._object_depth = 0
         self._has_logged = False
@@ -76,7 +76,7 @@ class JsonWriter:
 
     def _other(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, ImagePart | DocumentPart):
+        if isinstance(value, MediaPart):
             self.media.append(value)
             return f"[Attachment {len(self.media)}: {value.name or value.type}]"
         if isinstance(value, Enum):

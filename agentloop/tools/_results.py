@@ -2,17 +2,22 @@
 
 from agentloop.errors import ToolError, logger
 from agentloop.tools._json_writer import JsonWriter
-from agentloop.transcript import DocumentPart, ImagePart, TextPart, ToolCallPart, ToolResultPart
+from agentloop.transcript import (
+    MediaPart,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
 
 
 def result_of(call: ToolCallPart, value: object) -> ToolResultPart:
     """A return value as the model sees it: text as it is, media as media, the rest as JSON."""
     writer = JsonWriter()
     items = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(item, ImagePart | DocumentPart | TextPart) for item in items):
+    if any(isinstance(item, MediaPart | TextPart) for item in items):
         lines = []
         for item in items:
-            if isinstance(item, ImagePart | DocumentPart):
+            if isinstance(item, MediaPart):
                 writer.media.append(item)
             else:
                 lines.append(_text(item.text if isinstance(item, TextPart) else item, writer))

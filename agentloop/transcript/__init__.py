@@ -20,16 +20,20 @@ from agentloop.transcript._entries import (
 )
 from agentloop.transcript._messages import Message, Origin, Prompt, StopReason, Turn, checksum
 from agentloop.transcript._parts import (
+    AudioPart,
     Citation,
     DocumentPart,
     HostedToolPart,
     ImagePart,
+    MediaPart,
     Part,
     Source,
     TextPart,
     ThinkingPart,
     ToolCallPart,
     ToolResultPart,
+    VideoPart,
+    media_class,
 )
 from agentloop.transcript._transcript import (
     FORMAT_VERSION,
@@ -43,6 +47,7 @@ __all__ = [
     "FORMAT_VERSION",
     "NEVER_RAN",
     "OUTCOME_UNKNOWN",
+    "AudioPart",
     "BudgetStart",
     "CallState",
     "Charge",
@@ -53,6 +58,7 @@ __all__ = [
     "HostedToolPart",
     "Identity",
     "ImagePart",
+    "MediaPart",
     "Message",
     "Note",
     "Offer",
@@ -72,9 +78,11 @@ __all__ = [
     "ToolStart",
     "Transcript",
     "Turn",
+    "VideoPart",
     "checksum",
     "entry_kind",
     "final_text",
     "load_entry",
+    "media_class",
     "missing_entries",
 ]

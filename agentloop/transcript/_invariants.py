@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from agentloop.errors import TranscriptError
 from agentloop.transcript._messages import Message
 
+_MEDIA = ("image", "document", "audio", "video")
 _ALLOWED_PARTS = {
-    "user": {"text", "tool_result", "image", "document"},
-    "assistant": {"text", "thinking", "tool_call", "hosted_tool", "image", "document"},
+    "user": {"text", "tool_result", *_MEDIA},
+    "assistant": {"text", "thinking", "tool_call", "hosted_tool", *_MEDIA},
 }
 
 

@@ -10,8 +10,7 @@ from pydantic import Field, JsonValue, model_validator
 from agentloop.errors import TranscriptError
 from agentloop.record import Json, Record
 from agentloop.transcript._parts import (
-    DocumentPart,
-    ImagePart,
+    MediaPart,
     Part,
     TextPart,
     ToolCallPart,
@@ -126,8 +125,8 @@ class Message(Turn):
             id, metadata = id or prompt.id, metadata or prompt.metadata
             prompt = prompt.content  # type: ignore[assignment]
         pieces: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
-        if not all(isinstance(p, str | TextPart | ImagePart | DocumentPart) for p in pieces):
-            raise TranscriptError("A prompt is text, or a list of text, images and documents.")
+        if not all(isinstance(p, str | TextPart | MediaPart) for p in pieces):
+            raise TranscriptError("A prompt is text, or a list of text and media parts.")
         parts = [TextPart(text=piece) if isinstance(piece, str) else piece for piece in pieces]
         if not any(part.type != "text" or part.text.strip() for part in parts):
             raise TranscriptError("The prompt is empty.")
@@ -144,7 +143,7 @@ class Message(Turn):
         return [part for part in self.content if part.type == "tool_result"]
 
 
-Prompt = str | Sequence[str | TextPart | ImagePart | DocumentPart] | Message
+Prompt = str | Sequence[str | TextPart | MediaPart] | Message
 """What a user says: text, a list of text and media, or a message with its own id and metadata."""
 
 

@@ -115,7 +115,34 @@ class DocumentPart(_Media):
     type: Literal["document"] = "document"
 
 
-Media = Annotated[ImagePart | DocumentPart, Field(discriminator="type")]
+class AudioPart(_Media):
+    """Sound, as base64 `data` with a `media_type`, or as a `url` that the provider fetches."""
+
+    type: Literal["audio"] = "audio"
+
+
+class VideoPart(_Media):
+    """A video, as base64 `data` with a `media_type`, or as a `url` that the provider fetches."""
+
+    type: Literal["video"] = "video"
+
+
+MediaPart = ImagePart | DocumentPart | AudioPart | VideoPart
+"""Any kind of file, for annotations and for `isinstance`."""
+
+_MEDIA_CLASSES: dict[str, type[MediaPart]] = {
+    "image": ImagePart,
+    "audio": AudioPart,
+    "video": VideoPart,
+}
+
+
+def media_class(media_type: str) -> type[MediaPart]:
+    """The class of part for a media type, such as `AudioPart` for `audio/wav`."""
+    return _MEDIA_CLASSES.get(media_type.partition("/")[0].lower(), DocumentPart)
+
+
+Media = Annotated[MediaPart, Field(discriminator="type")]
 
 
 class ToolResultPart(Record):
@@ -135,12 +162,6 @@ class ToolResultPart(Record):
 
 
 Part = Annotated[
-    TextPart
-    | ThinkingPart
-    | ToolCallPart
-    | ToolResultPart
-    | HostedToolPart
-    | ImagePart
-    | DocumentPart,
+    TextPart | ThinkingPart | ToolCallPart | ToolResultPart | HostedToolPart | MediaPart,
     Field(discriminator="type"),
 ]

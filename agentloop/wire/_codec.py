@@ -97,7 +97,7 @@ class Codec(ABC):
         history_field: The field of a request that holds the conversation.
         call_id: The ids that the API accepts. Others are replaced, on call and result alike.
         end_marker: An event's data that is no JSON and ends a stream. It sets `ended`.
-        media: The images and documents that the target takes. See `agentloop.wire.media`.
+        media: The files that the target takes. See `agentloop.wire.media`.
         schemas: The schemas that it takes, or None to be given them as they were written. See
             `agentloop.wire.schemas`. `learn` may replace this and `media`.
     """

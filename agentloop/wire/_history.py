@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from agentloop.errors import ConfigurationError, TranscriptError
 from agentloop.provider import ModelRequest, StopReason
-from agentloop.transcript import HostedToolPart, Message, Part, TextPart
+from agentloop.transcript import HostedToolPart, MediaPart, Message, Part, TextPart
 from agentloop.wire._codec import Codec, Items
 
 _ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
@@ -33,10 +33,11 @@ class Rebuilder:
 
     Args:
         call_id: The ids that the target accepts. Others are replaced, on call and result alike.
+        assistant_media: Whether it takes media that a model generated. If not, that becomes a note.
     """
 
-    def __init__(self, call_id: re.Pattern[str]) -> None:
-        self._call_id = call_id
+    def __init__(self, call_id: re.Pattern[str], assistant_media: bool = False) -> None:
+        self._call_id, self._assistant_media = call_id, assistant_media
         self._used_ids: set[str] = set()
         self._renamed: dict[str, str] = {}
 
@@ -53,6 +54,8 @@ class Rebuilder:
         if message.role == "assistant":
             self._renamed = {}
         parts = tuple([part for part in map(self._part, message.content) if part is not None])
+        if message.stop_reason and not self._assistant_media:
+            parts = tuple(map(_without_media, parts))
         return (
             message if parts == message.content else message.model_copy(update={"content": parts})
         )
@@ -87,6 +90,12 @@ def _is_blank(part: Part) -> bool:
     return part.type == "text" and not part.text.strip()
 
 
+def _without_media(part: Part) -> Part:
+    if isinstance(part, MediaPart):
+        return TextPart(text=f"[The generated {part.type} is not shown.]\n")
+    return part
+
+
 def _as_text(part: HostedToolPart) -> TextPart:
     """No API takes another's hosted calls, so the model is told what came of them."""
     lines = [f"[Used {part.kind}: {json.dumps(part.arguments, ensure_ascii=False)}]", part.output]
@@ -102,7 +111,7 @@ class BodyEncoder:
         self._reset()
 
     def _reset(self) -> None:
-        self._rebuilder = Rebuilder(self._codec.call_id)
+        self._rebuilder = Rebuilder(self._codec.call_id, self._codec.media.from_assistant)
         self._settled: tuple[Message, ...] = ()
         self._encoded = bytearray()
         self._last: tuple[Message | None, bytes] = None, b""

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from agentloop.errors import ContextLengthExceeded
 from agentloop.provider import ModelRequest
 from agentloop.record import Json
-from agentloop.transcript import Message
+from agentloop.transcript import MediaPart, Message
 
 MIN_WINDOW = 256
 MIN_USUAL_WINDOW = 4096
@@ -72,7 +72,7 @@ def _expected(request: ModelRequest, size: int) -> float:
     for part in (part for message in messages[:place] for part in message.content):
         if part.type == "thinking":
             passing.append(part.text)
-        elif part.type == "image" or (part.type == "tool_result" and part.media):
+        elif isinstance(part, MediaPart) or (part.type == "tool_result" and part.media):
             return 0
     counted: int = origin.state["prompt_tokens"]
     return counted + _fewest_tokens(added) - _size(passing) / 3 - 32

@@ -37,6 +37,7 @@ from agentloop.testing.conformance._contract import (
     meaning,
 )
 from agentloop.transcript import (
+    AudioPart,
     DocumentPart,
     ImagePart,
     Message,
@@ -44,6 +45,7 @@ from agentloop.transcript import (
     TextPart,
     ThinkingPart,
     ToolResultPart,
+    VideoPart,
 )
 
 KEY = "canary0Key0Of0The0Conformance0Suite"
@@ -63,6 +65,8 @@ TUNING = {
 }
 _IMAGE = ImagePart.from_bytes(b"\x89PNG\r\n\x1a\n", "image/png")
 _DOCUMENT = DocumentPart.from_bytes(b"%PDF-1.7", "application/pdf", "stock.pdf")
+_AUDIO = AudioPart.from_bytes(b"RIFF\x24\0\0\0WAVEfmt ", "audio/wav")
+_VIDEO = VideoPart.from_bytes(b"\0\0\0\x10ftypmp42\0\0\0\0", "video/mp4")
 MEANINGFUL = (
     ("max_tokens", 3000),
     ("tool_choice", "required"),
@@ -180,6 +184,38 @@ class ProviderConformance(ClientConformance):
         except errors.ConfigurationError:
             pytest.xfail("Send a note for what the model cannot take. Codec.media does that.")
         assert b"top-shelf" in self._server.requests[0].body
+
+    @pytest.mark.parametrize("part", [_AUDIO, _VIDEO], ids=["audio", "video"])
+    def test_audio_and_video_are_taken_or_refused_by_name(
+        self, part: AudioPart | VideoPart
+    ) -> None:
+        def sent_for(*messages: Message) -> str:
+            client = self.scripted(self._reply("Heard."))
+            client.complete(REQUEST.model_copy(update={"messages": messages}))
+            return json.dumps(self._server.requests[0].json)
+
+        refusal = None
+        try:
+            taken = str(part.data) in sent_for(Message.from_prompt(["What is this?", part]))
+        except errors.ConfigurationError as error:
+            refusal = str(error)
+        else:
+            assert taken, f"The {part.type} was neither sent nor refused."
+        assert refusal is None or (part.type in refusal and not self._server.requests)
+
+        result = ToolResultPart(call_id=CALLS[0].id, tool_name="look_up", content="", media=(part,))
+        asked = Message(role="assistant", content=CALLS[:1])
+        try:
+            sent = sent_for(*REQUEST.messages, asked, Message(role="user", content=(result,)))
+        except errors.ConfigurationError:
+            pytest.xfail("Send a note for what the model cannot take. Codec.media does that.")
+        assert str(part.data) in sent or part.type in sent, "A note must name what is left out."
+
+    def test_an_image_that_another_model_made_blocks_no_later_turn(self) -> None:
+        drawn = Message(role="assistant", content=(_IMAGE,), stop_reason=StopReason.END_TURN)
+        history = (*REQUEST.messages, drawn, Message.from_prompt("And the milk?"))
+        client = self.scripted(self._reply("Here."))
+        assert client.complete(REQUEST.model_copy(update={"messages": history})).text == "Here."
 
     def test_an_awkward_schema_is_offered_whole_and_can_be_called(self, mode: Mode) -> None:
         awkward = ToolSchema(name="look_up", parameters=_AWKWARD_SCHEMA, strict=True)

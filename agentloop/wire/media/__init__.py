@@ -1,4 +1,4 @@
-"""Keeps images and documents within what a target takes. A codec sets `Codec.media`.
+"""Keeps images, documents, audio and video within what a target takes. A codec sets `Codec.media`.
 
 Media is sent as what its bytes are, whatever type was declared. What the target cannot take from
 a tool becomes a note in that tool's result, and the transcript keeps the original. A user's own

@@ -5,9 +5,20 @@ import io
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from agentloop.transcript import DocumentPart, ImagePart
+from agentloop.transcript import MediaPart, media_class
 
-_USUAL_NAMES = {"image/jpg": "image/jpeg", "image/apng": "image/png"}
+_USUAL_NAMES = {
+    "image/jpg": "image/jpeg",
+    "image/apng": "image/png",
+    "audio/mp3": "audio/mpeg",
+    "audio/wave": "audio/wav",
+    "audio/x-aiff": "audio/aiff",
+    "audio/x-flac": "audio/flac",
+    "audio/x-m4a": "audio/mp4",
+    "audio/x-wav": "audio/wav",
+}
+# These containers have one header, whether or not they hold pictures.
+_SOUND_ONLY = {"video/mp4": "audio/mp4", "video/webm": "audio/webm"}
 
 
 class MediaFile(NamedTuple):
@@ -20,7 +31,7 @@ class MediaFile(NamedTuple):
         damaged: Whether the data is empty, or no base64.
     """
 
-    part: ImagePart | DocumentPart
+    part: MediaPart
     key: int
     sides: tuple[int, ...] = ()
     damaged: bool = False
@@ -31,7 +42,7 @@ class MediaFile(NamedTuple):
         return len(self.part.data or "")
 
 
-def inspect(part: ImagePart | DocumentPart) -> MediaFile:
+def inspect(part: MediaPart) -> MediaFile:
     """Read a part's header. Bytes of no known format keep the type that was declared."""
     source = part.data or part.url or ""
     if part.url and not source.startswith("data:"):
@@ -43,8 +54,9 @@ def inspect(part: ImagePart | DocumentPart) -> MediaFile:
     media_type, sides = _sniffed(content)
     media_type = media_type or declared.partition(";")[0].strip().lower() or "text/plain"
     media_type = _USUAL_NAMES.get(media_type, media_type)
-    kind = ImagePart if media_type.startswith("image/") else DocumentPart
-    real = kind(media_type=media_type, data=data, name=part.name)
+    if part.type == "audio":
+        media_type = _SOUND_ONLY.get(media_type, media_type)
+    real = media_class(media_type)(media_type=media_type, data=data, name=part.name)
     return MediaFile(real, hash(source), sides, damaged=not content)
 
 

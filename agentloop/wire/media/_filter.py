@@ -12,7 +12,7 @@ from operator import is_
 from pydantic_core import to_json
 
 from agentloop.errors import ConfigurationError
-from agentloop.transcript import Message, Part, ToolResultPart
+from agentloop.transcript import MediaPart, Message, Part, ToolResultPart
 from agentloop.wire.media._file import MediaFile, inspect
 from agentloop.wire.media._rules import MediaRules, objection
 
@@ -76,7 +76,7 @@ class MediaFilter:
                 self._text_bytes += len(to_json(message.origin.raw, fallback=str))
                 continue
             for part in message.content:
-                if part.type != "image" and part.type != "document":
+                if not isinstance(part, MediaPart):
                     self._text_bytes += len(part.model_dump_json(exclude={"media"}).encode())
         self._measured = len(self._messages)
         return self._text_bytes + self._media_bytes
@@ -88,7 +88,7 @@ class MediaFilter:
         for place, part in enumerate(message.content if message.role == "user" else ()):
             if part.type == "tool_result":
                 files += [Placed(inspect(each), index, place, True) for each in part.media]
-            elif part.type == "image" or part.type == "document":
+            elif isinstance(part, MediaPart):
                 files.append(Placed(inspect(part), index, place, False))
         if files:
             self._files[index], self._originals[index] = files, message

@@ -17,6 +17,7 @@ MAX_REFUSED_FILES = 4096
 
 _IMAGES = r"image|vision|visual|multi-?modal"
 _DOCUMENTS = r"pdf|document|\bfiles?\b"
+_KINDS = {"image": _IMAGES, "document": _DOCUMENTS, "audio": "audio", "video": "video"}
 # These blame the model. "Unsupported image" blames one file, and must not rule out all others.
 _TAKES_NONE = (
     r"(does not|doesn't) support ({0})s?(_url)?( inputs?| content|[.,'\"]|$)"
@@ -113,7 +114,12 @@ def _may_concern_media(error: ProviderError, words: str) -> bool:
 def _stated_limits(
     error: ProviderError, words: str, known: Lessons, refused: MediaFilter
 ) -> Iterator[Lessons]:
-    for name, kind in (("image_types", _IMAGES), ("document_types", "pdf|document|file")):
+    for name, kind in (
+        ("image_types", _IMAGES),
+        ("document_types", "pdf|document|file"),
+        ("audio_types", "audio"),
+        ("video_types", "video"),
+    ):
         if re.search(_TAKES_NONE.format(kind), words):
             yield known.limited(name, ())
     for name, wording in (
@@ -131,8 +137,8 @@ def _stated_limits(
 
 def _guesses(words: str, known: Lessons, files: list[Placed]) -> Iterator[Lessons]:
     """Without the newest of the files that the words point to, then the older ones, then all."""
-    kinds = {"image": re.search(_IMAGES, words), "document": re.search(_DOCUMENTS, words)}
-    named = [placed for placed in files if kinds[placed.file.part.type]] or files
+    kinds = {kind for kind, wording in _KINDS.items() if re.search(wording, words)}
+    named = [placed for placed in files if placed.file.part.type in kinds] or files
     newest = [placed for placed in named if placed.message == named[-1].message]
     older = named[: len(named) - len(newest)]
     tried: list[list[Placed]] = [[]]

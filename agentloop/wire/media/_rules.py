@@ -11,19 +11,25 @@ PDF = ("application/pdf",)
 
 
 class MediaRules(NamedTuple):
-    """What one target takes. The defaults take everything. Bytes are counted as base64.
+    """What one target takes. By default that is any image or document, and no audio or video.
 
-    When a request would hold too many files or bytes, the oldest that tools gave are left out
-    until half of the limit is free. So the cached prefix changes rarely, and not with each turn.
+    Bytes are counted as base64. When a request would hold too many files or bytes, the oldest
+    that tools gave are left out until half of the limit is free. So the cached prefix changes
+    rarely, and not with each turn.
 
     Attributes:
         image_types: Such as `COMMON_IMAGES`. Empty means no images, and None means any.
         document_types: Likewise, such as `PDF`.
         image_urls: Whether it fetches an image that is given as a URL.
         document_urls: Likewise.
-        max_files: Images and documents together, in one request.
+        max_files: Of all kinds together, in one request.
         many_images: A count and a side in pixels. In a request with more files than that, no
             image may have a longer side.
+        audio_types: As `image_types`. Audio and video may be URLs if documents may.
+        video_types: Likewise.
+        url_schemes: How the URLs that it fetches begin.
+        from_assistant: Whether an assistant's message may hold media. If not, what another model
+            generated becomes a note.
     """
 
     image_types: Collection[str] | None = None
@@ -37,6 +43,10 @@ class MediaRules(NamedTuple):
     max_files: float = math.inf
     many_images: tuple[float, float] = (math.inf, math.inf)
     max_request_bytes: float = math.inf
+    audio_types: Collection[str] | None = ()
+    video_types: Collection[str] | None = ()
+    url_schemes: tuple[str, ...] = ("http://", "https://")
+    from_assistant: bool = False
 
 
 TEXT_ONLY = MediaRules(image_types=(), document_types=())
@@ -45,17 +55,23 @@ TEXT_ONLY = MediaRules(image_types=(), document_types=())
 def objection(file: MediaFile, rules: MediaRules) -> str | None:
     """Why the target cannot take this file in any request, if it cannot."""
     part = file.part
-    types, urls, max_bytes = (
-        (rules.image_types, rules.image_urls, rules.max_image_bytes)
-        if part.type == "image"
-        else (rules.document_types, rules.document_urls, rules.max_document_bytes)
-    )
+    plural, types, urls, max_bytes = {
+        "image": ("images", rules.image_types, rules.image_urls, rules.max_image_bytes),
+        "document": (
+            "documents",
+            rules.document_types,
+            rules.document_urls,
+            rules.max_document_bytes,
+        ),
+        "audio": ("audio", rules.audio_types, rules.document_urls, math.inf),
+        "video": ("video", rules.video_types, rules.document_urls, math.inf),
+    }[part.type]
     if types is not None and not types:
-        return f"the model takes no {part.type}s"
+        return f"the model takes no {plural}"
     if file.damaged:
         return "its data is empty or not base64"
     if part.url:
-        fetched = urls and part.url.lower().startswith(("http://", "https://"))
+        fetched = urls and part.url.lower().startswith(rules.url_schemes)
         unknown_target = urls and types is None  # it may read a scheme of its own, such as gs:
         return None if fetched or unknown_target else "the provider cannot fetch it by its URL"
     if types is not None and part.media_type not in types:

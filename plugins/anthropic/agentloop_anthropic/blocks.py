@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ToolSchema
-from agentloop.transcript import DocumentPart, ImagePart, Message, ToolResultPart
+from agentloop.transcript import MediaPart, Message, ToolResultPart
 from agentloop.wire import Json
 from agentloop.wire.media import COMMON_IMAGES, PDF, MediaRules
 from agentloop.wire.schemas import SchemaRules, StrictRules, strict_schema
@@ -45,7 +45,7 @@ def content_of(message: Message) -> list[types.ContentBlockParam]:
             blocks.append(
                 {"type": "tool_use", "id": part.id, "name": part.tool_name, "input": part.arguments}
             )
-        elif part.type == "image" or part.type == "document":
+        elif isinstance(part, MediaPart):
             if message.role == "assistant":
                 raise ConfigurationError(
                     f"Anthropic takes no {part.type} in an assistant message: move it to a user's."
@@ -67,7 +67,7 @@ def _result(result: ToolResultPart) -> types.ToolResultBlockParam:
     return {**block, "content": text}
 
 
-def _media(part: ImagePart | DocumentPart) -> types.ImageBlockParam | types.DocumentBlockParam:
+def _media(part: MediaPart) -> types.ImageBlockParam | types.DocumentBlockParam:
     source: Any = (
         {"type": "url", "url": part.url}
         if part.url

@@ -18,13 +18,15 @@ from typing import Any, BinaryIO
 
 from agentloop.errors import ConfigurationError, TranscriptError
 from agentloop.tools import Tool
-from agentloop.transcript import DocumentPart, ImagePart, Transcript
+from agentloop.transcript import MediaPart, Transcript, media_class
 from agentloop_console.terminal import note
 
-Piece = str | ImagePart | DocumentPart
+Piece = str | MediaPart
 
 MAX_INPUT = 32 * 2**20
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+# By suffix, because systems disagree on these types, and some take TypeScript for video.
+_RECORDING_SUFFIXES = (".wav", ".mp3", ".mp4", ".mov", ".webm")
 
 
 def read_tools(path: str) -> list[Callable[..., Any]]:
@@ -135,11 +137,9 @@ def _attachment(path: Path) -> Piece:
         content = _bounded(file, str(path))
     # Python's own list of types lacks WebP before 3.13.
     kind = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path)[0]
-    if kind in _IMAGES:
-        return ImagePart.from_bytes(content, kind, path.name)
-    if kind == "application/pdf":
-        return DocumentPart.from_bytes(content, kind, path.name)
-    advice = "Attach UTF-8 text, or a PDF, PNG, JPEG, GIF or WebP file named as such."
+    if kind and (kind in _MEDIA_TYPES or path.suffix.lower() in _RECORDING_SUFFIXES):
+        return media_class(kind).from_bytes(content, kind, path.name)
+    advice = "Attach UTF-8 text, or a PDF, image, audio or video file named as such."
     return f"The file {path.name}:\n\n{_decode(content, str(path), advice)}\n\n"
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentloop.transcript import DocumentPart, ImagePart, Part, Source, Transcript
+from agentloop.transcript import MediaPart, Part, Source, Transcript
 from agentloop_console.display import call_text
 
 
@@ -49,5 +49,5 @@ def _source(source: Source) -> str:
     return f"[source: {' '.join(filter(None, (source.title, source.url)))}]"
 
 
-def _media(part: ImagePart | DocumentPart) -> str:
+def _media(part: MediaPart) -> str:
     return f"[{part.type}: {part.name or part.url or part.media_type}]"

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest
-from agentloop.transcript import Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import MediaPart, Message, ToolCallPart, ToolResultPart
 from agentloop.wire import Json, Rebuilder, schema_in_prompt
 from agentloop_local.facts import Facts
 from agentloop_local.syntax import NATIVE, PROMPTED
@@ -121,10 +121,11 @@ class Template:
 
 
 def _refuse_media(message: Message) -> None:
-    if any(part.type in ("image", "document") for part in message.content):
-        raise ConfigurationError(
-            "The provider local reads only text. Use another provider for images and documents."
-        )
+    for part in message.content:
+        if isinstance(part, MediaPart):
+            raise ConfigurationError(
+                f"The provider local reads only text. Use another provider for this {part.type}."
+            )
 
 
 def _function(definition: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Turns MCP content into what an ordinary tool returns: text, images and PDFs.
+"""Turns MCP content into what an ordinary tool returns: text and media.
 
 What a server marks for the user or for its app alone never reaches the model.
 """
@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from mcp import types
 
-from agentloop.transcript import DocumentPart, ImagePart
+from agentloop.transcript import MediaPart, media_class
 
-Piece = str | ImagePart | DocumentPart
+Piece = str | MediaPart
 
 WITHHELD = "[The server sent a result, but none of it is meant for the model.]"
 
@@ -69,10 +69,8 @@ def _media(data: str, declared: str) -> Piece:
         with suppress(ValueError):
             if "\0" not in (text := b64decode(data).decode()):
                 return text
-    elif data and media_type.startswith("image/"):
-        return ImagePart(data=data, media_type=media_type)
-    elif data and media_type == "application/pdf":
-        return DocumentPart(data=data, media_type=media_type)
+    elif data and media_type.startswith(("image/", "audio/", "video/", "application/pdf")):
+        return media_class(media_type)(data=data, media_type=media_type)
     return f"[The result holds data of the type {media_type}, which cannot be shown.]"
 
 

@@ -122,10 +122,11 @@ UNSHOWN = "[The result holds data of the type {}, which cannot be shown.]"
         ([text("See"), IMAGE], None, "See", ["image"]),
         ([IMAGE], {"content": [IMAGE]}, "", ["image"]),
         ([IMAGE | {"mimeType": "image/svg+xml"}], None, UNSHOWN.format("image/svg+xml"), []),
+        ([IMAGE | {"type": "audio", "mimeType": "audio/wav"}], None, "", ["audio"]),
         (
-            [IMAGE | {"type": "audio", "mimeType": "audio/wav"}],
+            [resource(blob="AAAA", mimeType="application/zip")],
             None,
-            UNSHOWN.format("audio/wav"),
+            UNSHOWN.format("application/zip"),
             [],
         ),
         ([resource(text="Hi")], None, "Hi", []),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest, Usage
-from agentloop.transcript import DocumentPart, ImagePart, Message, Origin, TextPart
+from agentloop.transcript import MediaPart, Message, Origin, TextPart
 from agentloop.wire import Decoded, Items, Json
 from agentloop_openai.chat_reply import read_completion, wire_call
 from agentloop_openai.chat_stream import ChatStream
@@ -146,7 +146,7 @@ class ChatCodec(OpenAIStyleCodec):
         if message.role == "assistant":
             return [self._foreign_turn(message)]
         items: list[sdk.ChatCompletionMessageParam] = []
-        said: list[TextPart | ImagePart | DocumentPart] = []
+        said: list[TextPart | MediaPart] = []
         for result in message.tool_results:
             text = self.result_text(result)
             if result.media:
@@ -170,9 +170,7 @@ class ChatCodec(OpenAIStyleCodec):
             turn["tool_calls"] = [{**wire_call(call), **self.quirks.foreign_call} for call in calls]
         return self._turn(turn)
 
-    def _content(
-        self, part: TextPart | ImagePart | DocumentPart
-    ) -> sdk.ChatCompletionContentPartParam:
+    def _content(self, part: TextPart | MediaPart) -> sdk.ChatCompletionContentPartParam:
         if part.type == "text":
             return {"type": "text", "text": part.text}
         form = self.quirks.documents

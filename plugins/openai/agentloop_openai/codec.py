@@ -16,8 +16,7 @@ from agentloop.errors import (
 )
 from agentloop.provider import HostedTool, ModelRequest, ReasoningEffort, StopReason, ToolChoice
 from agentloop.transcript import (
-    DocumentPart,
-    ImagePart,
+    MediaPart,
     Message,
     Origin,
     TextPart,
@@ -249,17 +248,18 @@ def arguments_text(call: ToolCallPart, given: object = None) -> str:
     return to_json(call.arguments).decode()
 
 
-def said_in(message: Message) -> list[TextPart | ImagePart | DocumentPart]:
+def said_in(message: Message) -> list[TextPart | MediaPart]:
     """The parts of a user's message that are not results."""
-    return [p for p in message.content if p.type in ("text", "image", "document")]
+    return [p for p in message.content if isinstance(p, TextPart | MediaPart)]
 
 
 def refuse_media(message: Message) -> None:
     """Raise `ConfigurationError` if an assistant's message holds media."""
-    if any(part.type in ("image", "document") for part in message.content):
-        raise ConfigurationError(
-            "This API takes no image or document in an assistant message: put it in a user message."
-        )
+    for part in message.content:
+        if isinstance(part, MediaPart):
+            raise ConfigurationError(
+                f"This API takes no {part.type} in an assistant message: put it in a user message."
+            )
 
 
 def without(item: Json, names: Collection[str]) -> Json:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
 from agentloop.provider import HostedTool, ModelRequest, Usage
-from agentloop.transcript import DocumentPart, ImagePart, Message, Origin, TextPart, ToolResultPart
+from agentloop.transcript import (
+    MediaPart,
+    Message,
+    Origin,
+    TextPart,
+    ToolResultPart,
+)
 from agentloop.wire import Decoded, Items, Json
 from agentloop_openai.codec import (
     OpenAIStyleCodec,
@@ -195,7 +201,7 @@ def _result(result: ToolResultPart, text: str) -> sdk.ResponseInputItemParam:
     return {"type": "function_call_output", "call_id": result.call_id, "output": output}
 
 
-def _content(part: TextPart | ImagePart | DocumentPart) -> sdk.ResponseInputContentParam:
+def _content(part: TextPart | MediaPart) -> sdk.ResponseInputContentParam:
     if part.type == "text":
         return {"type": "input_text", "text": part.text}
     if part.type == "image":
