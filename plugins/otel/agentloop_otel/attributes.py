@@ -35,20 +35,27 @@ def of_request(request: ModelRequest) -> Attributes:
 def of_response(response: ModelResponse) -> Attributes:
     """What came of a model call."""
     return {
-        **_of_usage(response.usage),
         "gen_ai.response.finish_reasons": [response.stop_reason.value],
         "agentloop.request_id": response.request_id,
         "agentloop.attempts": response.attempts,
     }
 
 
+def of_author(provider: str | None, model: str | None) -> Attributes:
+    """Who answered an attempt, as far as that is known."""
+    return known({"gen_ai.provider.name": provider or None, "gen_ai.response.model": model or None})
+
+
 def of_summary(summary: ConversationSummary) -> Attributes:
     """What came of a run."""
     return {
-        **_of_usage(summary.usage),
+        **of_usage(summary.usage),
         "agentloop.status": summary.status.value,
         "agentloop.iterations": summary.iterations,
         "agentloop.retries": summary.provider_retries,
+        "agentloop.handoffs": summary.handoffs or None,
+        "agentloop.compactions": summary.compactions or None,
+        "agentloop.steering_messages": summary.steering_messages or None,
         "agentloop.stalled": summary.stalled,
         "agentloop.estimated_cost_usd": summary.estimated_cost_usd,
         "agentloop.spent_usd": summary.spent.usd,
@@ -85,7 +92,8 @@ def as_instructions(text: object) -> str | None:
     return None if text is None else json.dumps(parts, ensure_ascii=False)
 
 
-def _of_usage(usage: Usage) -> Attributes:
+def of_usage(usage: Usage) -> Attributes:
+    """What a model call or a run used."""
     return {
         "gen_ai.usage.input_tokens": usage.total_input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,

@@ -4,7 +4,8 @@ from opentelemetry.metrics import Meter
 
 from agentloop.provider import Usage
 from agentloop.summary import ConversationSummary
-from agentloop_otel.attributes import Attributes, known, labels, of_failure
+from agentloop_otel import attributes
+from agentloop_otel.attributes import Attributes, known, of_failure
 
 _DURATIONS = {
     "chat": ("gen_ai.client.operation.duration", "The duration of model calls."),
@@ -37,24 +38,24 @@ class Instruments:
         self._retries = counter("agentloop.retries", "{attempt}", "Attempts after a call's first.")
         self._failures = counter("agentloop.failed_attempts", "{attempt}", "Retried or not.")
 
-    def count_duration(self, seconds: float, about: Attributes) -> None:
+    def count_duration(self, seconds: float, labels: Attributes) -> None:
         """Count a run, model call or tool call, in the histogram of its kind."""
-        self._durations[about["gen_ai.operation.name"]].record(seconds, about)
+        self._durations[labels["gen_ai.operation.name"]].record(seconds, labels)
 
-    def count_usage(self, usage: Usage, estimate: float | None, about: Attributes) -> None:
-        """Count one reply."""
+    def count_usage(self, usage: Usage, estimate: float | None, labels: Attributes) -> None:
+        """Count what an attempt used."""
         if usage.total_tokens:  # none at all means unreported
-            self._tokens.record(usage.total_input_tokens, about | {"gen_ai.token.type": "input"})
-            self._tokens.record(usage.output_tokens, about | {"gen_ai.token.type": "output"})
+            self._tokens.record(usage.total_input_tokens, labels | {"gen_ai.token.type": "input"})
+            self._tokens.record(usage.output_tokens, labels | {"gen_ai.token.type": "output"})
         if usage.cost_usd is not None:
-            self._cost.add(usage.cost_usd, about | {"agentloop.cost.source": "reported"})
+            self._cost.add(usage.cost_usd, labels | {"agentloop.cost.source": "reported"})
         elif estimate is not None:
-            self._cost.add(estimate, about | {"agentloop.cost.source": "estimated"})
+            self._cost.add(estimate, labels | {"agentloop.cost.source": "estimated"})
 
     def count_run(self, summary: ConversationSummary) -> None:
         """Count a run's outcome and its attempts."""
-        about = known(labels(summary))
-        self._runs.add(1, about | {"agentloop.status": summary.status.value})
-        self._retries.add(summary.provider_retries, about)
+        labels = known(attributes.labels(summary))
+        self._runs.add(1, labels | {"agentloop.status": summary.status.value})
+        self._retries.add(summary.provider_retries, labels)
         for failure in summary.failed_attempts:
-            self._failures.add(failure.count, about | known(of_failure(failure)))
+            self._failures.add(failure.count, labels | known(of_failure(failure)))

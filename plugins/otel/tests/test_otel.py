@@ -15,8 +15,25 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from scenes import add, reply
 
-from agentloop import Agent, ApprovalRequired, Fallback, SummaryOptions, ToolError, hookimpl, tool
-from agentloop.errors import AuthError, LoopBudgetExceeded, ProviderUnavailable, RateLimited
+from agentloop import (
+    Agent,
+    ApprovalRequired,
+    Deny,
+    Fallback,
+    SummaryOptions,
+    ToolError,
+    current_call,
+    events,
+    hookimpl,
+    tool,
+)
+from agentloop.errors import (
+    AuthError,
+    Blocked,
+    LoopBudgetExceeded,
+    ProviderUnavailable,
+    RateLimited,
+)
 from agentloop.provider import Usage
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient, call
@@ -43,9 +60,18 @@ class Seen(SpanProcessor):
         return [(span.name, span.attributes.get("error.type")) for span in self.ended]
 
     def metric(self, name, label):
+        points = self._points(name)
+        return {p.attributes.get(label): p.sum if hasattr(p, "sum") else p.value for p in points}
+
+    def total(self, name):
+        return sum(
+            point.sum if hasattr(point, "sum") else point.value for point in self._points(name)
+        )
+
+    def _points(self, name):
         [scope] = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
         [points] = [metric.data.data_points for metric in scope.metrics if metric.name == name]
-        return {p.attributes.get(label): p.sum if hasattr(p, "sum") else p.value for p in points}
+        return points
 
 
 @pytest.fixture
@@ -186,7 +212,9 @@ def test_nothing_outlives_a_stream_that_is_abandoned(seen, abandon, count):
     agent = Agent([add], client=FakeClient(call("add", a=1, b=2), "Three"), hooks=[seen.hook])
     context = abandon(agent, count)
     gc.collect()
-    assert seen.ended[-1].attributes["agentloop.status"] == "cancelled"
+    # By its eighth event the run has its answer, and has only to say so.
+    status = "completed" if count == 8 else "cancelled"
+    assert seen.ended[-1].attributes["agentloop.status"] == status
     assert context() is None
 
 
@@ -221,3 +249,116 @@ def test_a_run_whose_start_another_worker_heard_still_has_its_spans(seen):
     seen.hook.on_conversation_end(summary, context=summary)
     tool_span, run_span = seen.ended
     assert (run_span.name, tool_span.parent) == ("invoke_agent moved", run_span.context)
+
+
+def events_of(span):
+    return [(event.name, dict(event.attributes)) for event in span.events]
+
+
+def test_failed_attempts_tokens_and_cost_are_counted_once(mode, seen):
+    class FlatPrice:
+        @hookimpl
+        def estimate_cost(self):
+            return 0.5
+
+    failures = [RateLimited("Slow"), AuthError("No")]
+    for failure in failures:
+        failure.usage = Usage(input_tokens=100, output_tokens=1)
+    script = FakeClient(failures[0], call("add", a=1, b=2), failures[1])
+    with pytest.raises(AuthError):
+        mode.run(Agent([add], client=Retrying(script, 2, 0), hooks=[seen.hook, FlatPrice()]))
+    tokens = [span.attributes.get("gen_ai.usage.input_tokens") for span in seen.ended]
+    assert tokens == [110, None, 100, 210]
+    assert seen.total("gen_ai.client.token.usage") == 217
+    assert seen.total("agentloop.cost") == 1.5
+
+
+def test_a_blocked_reply_is_counted_and_never_exported(mode, seen):
+    class Guard:
+        @hookimpl
+        def after_response(self):
+            return Deny("canary reason")
+
+    hooks = [Guard(), OpenTelemetry(**seen.providers, redact=str)]
+    with pytest.raises(Blocked):
+        mode.run(Agent(client=FakeClient("canary"), hooks=hooks))
+    assert seen.outcomes() == [("chat fake-model", "Blocked"), ("invoke_agent", "Blocked")]
+    assert seen.ended[0].attributes["gen_ai.usage.input_tokens"] == 10
+    assert seen.total("gen_ai.client.token.usage") == 15
+    assert seen.metric("agentloop.runs", "agentloop.status") == {"blocked": 1}
+    assert "canary" not in "".join(span.to_json() for span in seen.ended)
+
+
+def test_progress_is_bounded_and_holds_no_data(mode, seen):
+    def build() -> None:
+        for _ in range(150):
+            current_call().emit("canary")
+
+    hook = OpenTelemetry(**seen.providers, redact=str)
+    mode.run(Agent([build], client=FakeClient(call("build"), "Done"), hooks=[hook]))
+    assert events_of(seen.ended[1]) == [("agentloop.progress", {})] * 100
+    assert seen.ended[1].attributes["agentloop.progress_reports"] == 150
+
+
+def test_spans_after_a_handoff_name_the_new_agent_and_its_provider(mode, seen):
+    billing = Agent(client=FakeClient("Paid.", name="other", model="big"), name="billing")
+    client = FakeClient(call("billing"))
+    mode.run(Agent([billing.as_handoff("Bills")], client=client, name="desk", hooks=[seen.hook]))
+    *_, chat, run = seen.ended
+    names = ("agent.name", "provider.name", "request.model", "response.model")
+    assert [chat.attributes.get(f"gen_ai.{n}") for n in names] == ["billing", "other", None, "big"]
+    handoff = {"gen_ai.agent.name": "billing", "agentloop.previous_agent": "desk"}
+    assert events_of(run) == [("agentloop.handoff", handoff)]
+    assert run.attributes["agentloop.handoffs"] == ("billing",)
+
+
+@pytest.mark.parametrize("redact", [None, str])
+def test_steering_is_an_event_whose_words_need_redact(seen, redact):
+    hook = OpenTelemetry(**seen.providers, redact=redact)
+    with Agent(client=FakeClient("Done"), hooks=[hook]).stream("Go") as stream:
+        stream.send("canary")
+        list(stream)
+    [(name, facts)] = events_of(seen.ended[-1])
+    assert (name, "canary" in str(facts)) == ("agentloop.message", bool(redact))
+    assert seen.ended[-1].attributes["agentloop.steering_messages"] == 1
+
+
+def test_a_compaction_is_an_event(seen):
+    class Shorten:
+        @hookimpl
+        def prepare_request(self, notes):
+            notes["compaction"] = {"tokens": [900, 300]}
+
+    Agent(client=FakeClient("Done"), hooks=[seen.hook, Shorten()]).run("Go")
+    sizes = {"agentloop.tokens_before": 900, "agentloop.tokens_after": 300}
+    assert events_of(seen.ended[-1]) == [("agentloop.compaction", sizes)]
+
+
+def test_the_call_of_a_sub_agent_that_pauses_is_no_error(mode, seen):
+    helper = Agent([tool(add, needs_approval=True)], client=FakeClient(call("add", a=1, b=2)))
+    client = FakeClient(call("helper", task="Add"))
+    with pytest.raises(ApprovalRequired):
+        mode.run(Agent([helper.as_tool("Adds", name="helper")], client=client, hooks=[seen.hook]))
+    assert seen.outcomes()[1:] == [("execute_tool helper", None), ("invoke_agent", None)]
+    assert seen.ended[1].attributes["agentloop.outcome"] == "paused"
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_call_that_starts_early_has_one_span_even_if_it_is_dropped(seen, kept):
+    began, asked = threading.Event(), call("look")
+
+    class Streaming(Client):
+        name, model = "fake", "fake-model"
+
+        async def exchange(self, request, call):
+            is_first = len(request.messages) == 1
+            if is_first:
+                yield events.ToolCallDelta("{}", 0, "look", asked.id)
+                assert began.wait(10)
+            yield reply(asked if is_first and kept else "Done")
+
+    look = tool(began.set, name="look", read_only=True)
+    Agent([look], client=Streaming(), hooks=[seen.hook]).run("Go")
+    [span] = [span for span in seen.ended if span.name == "execute_tool look"]
+    assert span.attributes.get("agentloop.outcome") == (None if kept else "dropped")
+    assert span.status.is_ok
