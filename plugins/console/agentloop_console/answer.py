@@ -7,8 +7,9 @@ from typing import Any, TextIO
 from agentloop.errors import ConfigurationError
 from agentloop_console.failures import EXIT_CODES, exit_code, sentence
 from agentloop_console.inputs import Piece, read_prompt
-from agentloop_console.session import Decisions, Outcome, Session, open_session
+from agentloop_console.session import Outcome, Session, open_session
 from agentloop_console.terminal import as_json, note, reserved_stdout, say
+from agentloop_console.waiting import Decisions, Pairs, read_decisions
 
 Words = tuple[str, ...]
 
@@ -28,17 +29,17 @@ def resume(
     attach: Words,
     approve: Words,
     deny: Words,
+    edit: Pairs,
+    result: Pairs,
     json: bool,
     **options: Any,
 ) -> None:
     """Go on with a conversation."""
     # Stray input, as in a shell loop, must not become a message that cancels the waiting calls.
     pieces = read_prompt(prompt, attach, piped=bool(prompt))
-    if pieces and (approve or deny):
+    decisions = read_decisions(approve=approve, deny=deny, edit=edit, result=result)
+    if pieces and decisions:
         raise ConfigurationError("Decide on the waiting calls first, and then send the message.")
-    if both := set(approve) & set(deny):
-        raise ConfigurationError(f"Either approve or deny the call {min(both)!r}, and not both.")
-    decisions = dict.fromkeys(approve, True) | dict.fromkeys(deny, False)
     with reserved_stdout() as out, open_session(id, keep_schema=not pieces, **options) as session:
         if not (pieces or session.has_work()):
             raise ConfigurationError("This conversation has nothing left to do: add a prompt.")
@@ -52,7 +53,7 @@ def _answer(
     live = out.isatty() and not (json or typed)
     outcome = session.turn(prompt, out if live else None, decisions)
     result, status = outcome.result, outcome.summaries[-1].status
-    output = result.output if result and status == "completed" else None
+    output = result.output if result and typed and status == "completed" else None
     if json:
         say(as_json(_record(session, outcome, output)), file=out)
     elif output is not None:
@@ -73,16 +74,16 @@ def _record(session: Session, outcome: Outcome, output: object) -> dict[str, Any
         "text": outcome.result.text if outcome.result else None,
         "output": output,
         "error": sentence(outcome.error) if isinstance(outcome.error, Exception) else None,
-        "waiting": [call.model_dump(mode="json") for call in outcome.waiting],
+        "waiting": [each.as_json() for each in outcome.waiting],
         "summary": outcome.summaries[-1].model_dump(mode="json"),
     }
 
 
 def _tell_next_step(session: Session, outcome: Outcome) -> None:
     if outcome.waiting and session.saved:
-        approvals = [f"--approve={call.id}" for call in outcome.waiting]
-        note(f"To allow it (or else use --deny): {session.command('resume', *approvals)}")
+        options = [word for each in outcome.waiting for word in each.option]
+        note(f"To allow it (or else use --deny): {session.command('resume', *options)}")
     elif outcome.waiting:
         note("Nothing was saved. To approve calls, run in a terminal or without --no-save.")
-    elif outcome.error and session.saved:
+    elif outcome.error and session.saved and session.has_work():
         note(f"To go on: {session.command('resume')}")

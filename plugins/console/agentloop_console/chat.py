@@ -83,5 +83,5 @@ def _earlier_prompts(session: Session) -> Iterator[str]:
                 transcripts += [archive.store.load(each.id)] if each.id != session.id else []
     for transcript in reversed(transcripts):
         for message in transcript.messages:
-            if message.role == "user" and 0 < len(message.text) <= MAX_RECALLED:
+            if message.written_by_user and 0 < len(message.text) <= MAX_RECALLED:
                 yield message.text

@@ -146,6 +146,20 @@ def chat(**options: Any) -> None:
 @_together(conversation, prompt)
 @click.option("--approve", metavar="CALL", multiple=True, help="Allow this call. Repeatable.")
 @click.option("--deny", metavar="CALL", multiple=True, help="Refuse this call. Repeatable.")
+@click.option(
+    "--edit",
+    metavar="CALL JSON",
+    nargs=2,
+    multiple=True,
+    help="Allow this call with these arguments. Repeatable.",
+)
+@click.option(
+    "--result",
+    metavar="CALL TEXT",
+    nargs=2,
+    multiple=True,
+    help="The result of this call of an external tool. Repeatable.",
+)
 @_together(agent, no_save, fresh, schema, json)
 def resume(**options: Any) -> None:
     """Go on with a conversation, on any provider.

@@ -8,6 +8,7 @@ from agentloop.provider import ModelResponse
 from agentloop.transcript import ToolCallPart
 from agentloop_console.figures import duration
 from agentloop_console.terminal import note, one_line, say
+from agentloop_console.waiting import WaitingCall
 
 WIDTH = 160
 
@@ -16,6 +17,11 @@ def call_text(call: ToolCallPart) -> str:
     """A call with all its arguments, on one line."""
     values = [f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in call.arguments.items()]
     return one_line(f"{call.tool_name}({call.unparsed or ', '.join(values)})")
+
+
+def waiting_text(waiting: WaitingCall) -> str:
+    """A waiting call, after the sub-agents that it comes from."""
+    return " > ".join([*map(one_line, waiting.within), call_text(waiting.call)])
 
 
 class Display:

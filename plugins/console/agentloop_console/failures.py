@@ -29,6 +29,7 @@ EXIT_CODES = {
     Status.SPEND_LIMIT: 5,
     Status.PROVIDER_ERROR: 6,
     Status.AWAITING_APPROVAL: 7,
+    Status.BLOCKED: 8,
     Status.CANCELLED: 130,
 }
 

@@ -34,14 +34,15 @@ def runs(*, store: str | None, limit: int, json: bool, **filters: str | None) ->
 def _facts(archive: Archive, conversation: ConversationInfo) -> dict[str, Any]:
     try:
         sums = total(archive.store.summaries(conversation.id))
-        first = archive.store.load(conversation.id).messages[0]
+        messages = archive.store.load(conversation.id).messages
     except StoreError as error:
         note(f"Warning: {error}", fg="yellow")
         return dict.fromkeys(("tokens", "cost_usd", "prompt"))
+    texts = [part.text for first in messages[:1] for part in first.content if part.type == "text"]
     return {
         "tokens": sums.usage.total_tokens,
         "cost_usd": None if sums.unpriced else sums.usd,
-        "prompt": next((p.text[:200] for p in reversed(first.content) if p.type == "text"), ""),
+        "prompt": texts[-1][:200] if texts else "",
     }
 
 

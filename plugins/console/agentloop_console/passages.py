@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentloop.transcript import MediaPart, Part, Source, Transcript
+from agentloop.transcript import MediaPart, Message, Part, Source, Transcript
 from agentloop_console.display import call_text
 
 
@@ -17,10 +17,17 @@ class Passage(NamedTuple):
 
 def passages(transcript: Transcript) -> Iterator[Passage]:
     """Every part, in order."""
-    states = {call.id: " (waiting)" for call in transcript.pending_tool_calls()}
+    states = dict.fromkeys((call.id for call in transcript.pending_tool_calls()), " (not run yet)")
     states |= dict.fromkeys(transcript.started_calls, " (started)")
+    states |= {call.id: " (waiting)" for call in transcript.waiting_calls()}
     for message in transcript.messages:
-        yield from (_passage(message.role, part, states) for part in message.content)
+        yield from (_passage(_author(message), part, states) for part in message.content)
+
+
+def _author(message: Message) -> str:
+    if message.generated:
+        return "agentloop"
+    return f"{message.role} (interrupted)" if message.interrupted else message.role
 
 
 def _passage(role: str, part: Part, states: dict[str, str]) -> Passage:

@@ -2,27 +2,26 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 import click
 
-from agentloop import Agent, Deny, SpendLimit, Transcript, events
+from agentloop import Agent, Deny, Result, Transcript, events
+from agentloop.decisions import Decision
 from agentloop.errors import ApprovalRequired, ConfigurationError
 from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
-from agentloop.transcript import ToolCallPart
 from agentloop_console.archive import Archive
-from agentloop_console.display import Display, call_text
+from agentloop_console.display import Display, waiting_text
 from agentloop_console.failures import sentence
 from agentloop_console.figures import summary_line
 from agentloop_console.inputs import Piece, read_schema, read_transcript
 from agentloop_console.setups import Setup
 from agentloop_console.terminal import is_interactive, note, one_line
-
-Decisions = Mapping[str, bool | Deny]
+from agentloop_console.waiting import Decisions, WaitingCall, waiting_calls
 
 _ADVICE = {
     Status.TRUNCATED: "The answer was cut off. Raise --max-tokens for a longer one.",
@@ -42,18 +41,21 @@ class Outcome:
     error: BaseException | None = None
 
     @property
-    def waiting(self) -> tuple[ToolCallPart, ...]:
-        """The calls that wait for approval."""
-        return self.error.calls if isinstance(self.error, ApprovalRequired) else ()
+    def waiting(self) -> list[WaitingCall]:
+        """The calls that wait for a decision or a result."""
+        paused = self.error.transcript if isinstance(self.error, ApprovalRequired) else None
+        return list(waiting_calls(paused)) if paused else []
 
     def tell(self) -> None:
         """Say on stderr what went wrong, if anything did, and what the turn took."""
         if isinstance(self.error, Exception) and not self.waiting:
             note(f"Error: {sentence(self.error)}", fg="red")
         elif isinstance(self.error, SystemExit):
-            note("Error: A tool or hook called sys.exit. Make it raise an exception.", fg="red")
-        for call in self.waiting:
-            note(f"Waiting for approval ({one_line(call.id)}): {call_text(call)}", fg="yellow")
+            note("Error: A hook called sys.exit. Make it raise an exception.", fg="red")
+        for each in self.waiting:
+            wanted = "approval" if each.waits_for == "approval" else "a result"
+            line = f"Waiting for {wanted} ({one_line(each.call.id)}): {waiting_text(each)}"
+            note(line, fg="yellow")
         if advice := _ADVICE.get(self.summaries[-1].status):
             note(advice, fg="yellow")
         note(one_line(summary_line(self.summaries)))
@@ -74,16 +76,10 @@ class Session:
         """Answer `prompt`, or with none go on. A person who is present decides on waiting calls."""
         if not prompt:
             self._check_pending(decisions)
-        outcome, limit = Outcome(), self.agent.spend_limit
-        try:
-            self._run(prompt, screen, decisions, outcome)
-            while outcome.waiting and is_interactive():
-                self.agent.spend_limit = _left_of(self.agent.spend_limit, outcome.summaries[-1])
-                if not (self.agent.spend_limit and (decisions := _ask(outcome.waiting))):
-                    break
-                self._run((), screen, decisions, outcome)
-        finally:
-            self.agent.spend_limit = limit
+        outcome = Outcome()
+        self._run(prompt, screen, decisions, outcome)
+        while outcome.waiting and is_interactive() and (decisions := _ask(outcome.waiting)):
+            self._run((), screen, decisions, outcome)
         return outcome
 
     def command(self, name: str, *arguments: str) -> str:
@@ -94,13 +90,20 @@ class Session:
 
     def has_work(self) -> bool:
         """Whether the conversation can go on without a new message."""
-        last = self.transcript.messages[-1:]
-        return any(m.role == "user" or m.tool_calls or m.stop_reason == "paused" for m in last)
+        return bool(self.transcript.inbox) or any(
+            last.role == "user"
+            or last.tool_calls
+            or last.interrupted
+            or last.stop_reason == "paused"
+            for last in self.transcript.messages[-1:]
+        )
 
     def _check_pending(self, decisions: Decisions) -> None:
         """A call must not be lost to "unknown tool" only because its tools were not given."""
         for call in self.transcript.pending_tool_calls():
-            if call.tool_name not in self.agent.plan.tools and decisions.get(call.id) is not False:
+            decision = decisions.get(call.id)
+            needs_tool = decision is not False and not isinstance(decision, Result)
+            if needs_tool and call.tool_name not in self.agent.plan.tools:
                 raise ConfigurationError(
                     f"A call of {call.tool_name!r} is waiting, and there is no such tool here. "
                     f"Give it with --tools or --mcp, or give --deny {shlex.quote(call.id)}."
@@ -180,24 +183,16 @@ def _saved_setup(archive: Archive, conversation_id: str) -> Setup:
     return setup or Setup()
 
 
-def _left_of(limit: SpendLimit | None, summary: ConversationSummary) -> SpendLimit | None:
-    """What a run has left of a limit, or None if it has spent it all."""
-    limit, spent = limit or SpendLimit(), summary.spent
-    tokens = limit.tokens and limit.tokens - spent.tokens
-    usd = limit.usd and limit.usd - (spent.usd or 0)
-    if any(left is not None and left <= 0 for left in (tokens, usd)):
-        note("The spend limit is reached.", fg="yellow")
-        return None
-    return SpendLimit(tokens=tokens, usd=usd)
-
-
-def _ask(calls: Sequence[ToolCallPart]) -> Decisions:
+def _ask(waiting: Sequence[WaitingCall]) -> Decisions:
     """A decision on each call, or on none after Ctrl-C."""
-    decisions: dict[str, bool | Deny] = {}
+    decisions: dict[str, Decision] = {}
     try:
-        for call in calls:
-            note(f"The model asks to run {call_text(call)}", fg="yellow")
-            decisions[call.id] = click.confirm("Allow it?", err=True) or Deny(
+        for each in waiting:
+            note(f"The model asks to run {waiting_text(each)}", fg="yellow")
+            if each.waits_for == "result":
+                decisions[each.call.id] = Result(click.prompt("Its result", err=True))
+                continue
+            decisions[each.call.id] = click.confirm("Allow it?", err=True) or Deny(
                 click.prompt("Tell the model why, or press Enter", "", show_default=False, err=True)
             )
     except click.Abort:

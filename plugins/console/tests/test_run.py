@@ -108,13 +108,33 @@ def test_the_exit_code_and_a_sentence_say_how_it_ended(
     assert reply or not server.requests
 
 
-def test_a_tool_that_exits_is_no_success(agentloop, server):
+def test_a_tool_that_exits_fails_its_call_and_not_the_command(agentloop, server):
     Path("quits.py").write_text("def leave():\n    raise SystemExit(0)")
-    server.add(chat_reply(call("leave")))
+    server.add(chat_reply(call("leave")), chat_reply("It failed."))
     done = agentloop("run", "-t", "quits.py", "Go")
-    assert done.code == 130
-    assert "leave was interrupted" in done.err
-    assert "called sys.exit" in done.err
+    assert (done.code, done.out) == (0, "It failed.\n")
+    assert "< leave (failed)" in done.err
+
+
+GUARD = """
+from agentloop import Deny, hookimpl
+class guard:
+    @hookimpl
+    def before_prompt(self, message):
+        return Deny("It is secret.") if "canary" in message.text else None
+"""
+
+
+def test_a_blocked_prompt_has_its_code_and_is_kept_nowhere(agentloop, server, install, home):
+    install("prompt_guard", GUARD, hooks="guard")
+    server.default = chat_reply("Yes.")
+    first = agentloop("run", "--hook", "guard", "canary")
+    assert (first.code, "It is secret." in first.err) == (8, True)
+    agentloop("run", "--hook", "guard", "Hello")
+    later = agentloop("resume", "last", "canary")
+    assert (later.code, "To go on" in first.err + later.err) == (8, False)
+    assert [each["status"] for each in agentloop("runs", "--json").json] == ["blocked"]
+    assert b"canary" not in b"".join(file.read_bytes() for file in home.rglob("*.*"))
 
 
 def test_json_describes_a_failure_too(agentloop, server):
@@ -143,6 +163,7 @@ def test_a_schema_gives_only_checked_json(agentloop, server):
     Path("schema.json").write_text(json.dumps(SCHEMA))
     server.add(chat_reply('{"n": "x"}'), chat_reply('```json\n{"n": 4}\n```'))
     assert agentloop("run", "--schema", "schema.json", "Go").json == {"n": 4}
+    assert "\nagentloop\n  That answer does not fit" in agentloop("show", "last").out
     server.add(chat_reply('{"n"', finish="length"))
     assert agentloop("run", "--schema", "schema.json", "Go")[:2] == (4, "")
 

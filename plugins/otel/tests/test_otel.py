@@ -27,6 +27,7 @@ from agentloop import (
     hookimpl,
     tool,
 )
+from agentloop.client import Client
 from agentloop.errors import (
     AuthError,
     Blocked,
