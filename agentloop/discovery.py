@@ -7,7 +7,7 @@ from importlib_metadata import EntryPoint, entry_points
 
 from agentloop.errors import ConfigurationError
 
-Kind = Literal["providers", "hosted_tools", "hooks"]
+Kind = Literal["providers", "hosted_tools", "hooks", "stores"]
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 INSTALL_HINT = (

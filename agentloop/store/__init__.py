@@ -1,5 +1,6 @@
 """Durable storage: what a store must do, and how a run writes to one."""
 
+from agentloop.store._opening import open_store
 from agentloop.store._protocols import (
     Claim,
     ConversationInfo,
@@ -18,4 +19,5 @@ __all__ = [
     "LiveRun",
     "SteerableClaim",
     "Store",
+    "open_store",
 ]

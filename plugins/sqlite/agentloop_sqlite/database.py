@@ -1,7 +1,8 @@
-"""The file: its schema, its privacy, and transactions that any thread or forked child may make."""
+"""The file: its privacy, and transactions that any thread or forked child may make."""
 
 import os
 import sqlite3
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,46 +12,17 @@ from threading import Lock
 from weakref import WeakSet
 
 from agentloop.errors import StoreError
+from agentloop_sqlite.lock_file import LockFile
+from agentloop_sqlite.locks import LockableFile, is_still_there
+from agentloop_sqlite.schema import SCHEMA_VERSION, migrate, version_of
 
-APPLICATION_ID = int.from_bytes(b"AgLp")
-SCHEMA_VERSION = 1
 BUSY_SECONDS = 30.0
 
-# `checksum` is the CRC-32 of a conversation's entries, and NULL until it has any.
-SCHEMA = f"""
-CREATE TABLE conversations (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL UNIQUE,
-    correlation_id TEXT,
-    parent_id TEXT,
-    agent_name TEXT,
-    provider TEXT NOT NULL,
-    model TEXT NOT NULL,
-    status TEXT NOT NULL,
-    claim INTEGER,
-    checksum INTEGER,
-    created_at REAL NOT NULL,
-    updated_at REAL NOT NULL
-);
-CREATE INDEX by_status ON conversations (status);
-CREATE INDEX by_correlation ON conversations (correlation_id);
-CREATE INDEX by_correlation_and_status ON conversations (correlation_id, status);
-CREATE TABLE entries (
-    position INTEGER PRIMARY KEY,
-    conversation INTEGER NOT NULL REFERENCES conversations ON DELETE CASCADE,
-    kind TEXT NOT NULL,
-    body TEXT NOT NULL
-);
-CREATE INDEX entries_by_conversation ON entries (conversation);
-CREATE TABLE summaries (
-    position INTEGER PRIMARY KEY,
-    conversation INTEGER NOT NULL REFERENCES conversations ON DELETE CASCADE,
-    body TEXT NOT NULL
-);
-CREATE INDEX summaries_by_conversation ON summaries (conversation);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {SCHEMA_VERSION}
-"""
+# By the file's suffix, a byte that each open connection keeps locked. Whoever finds the first free
+# removes the log, and whoever finds the second free empties the log's index. A process loses
+# SQLite's locks when a tool opens and closes the file, so we lock the same bytes in a way that
+# lasts. See sqlite.org/walformat.html. On Windows, SQLite's own locks last.
+IN_USE_BYTES = {} if sys.platform == "win32" else {"": 0x40000002, "-shm": 128}
 
 # FULL syncs each commit, and fullfsync makes macOS mean it.
 SETTINGS = "synchronous = FULL", "fullfsync = ON", "foreign_keys = ON", "secure_delete = ON"
@@ -70,34 +42,36 @@ class Database:
 
     def __init__(self, path: str) -> None:
         self.path, self._log = path, f"{path}-wal"
-        self.mutex = Lock()
+        self.mutex, self.locks = Lock(), LockFile(path)
         self._connection: sqlite3.Connection | None = None
+        self._guards: list[LockableFile] = []
         self._closed = False
-        with _OPENING, self._explained():
+        with _OPENING, self.explained():
             _create_private(Path(path))
             self._files = {path: os.stat(path)}
             _guard_forks()
             _DATABASES.add(self)
-        with self.connection():
+        with self.connection(write=True):
             pass
 
     @contextmanager
-    def connection(self) -> Iterator[sqlite3.Connection]:
+    def connection(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         """The connection, for this thread alone. Failures become `StoreError`."""
-        with self.mutex, self._explained():
+        with self.mutex, self.explained():
             if self._closed:
                 raise StoreError(f"The store {self.path} is closed.")
             # SQLite would go on committing to a file that nobody can open again.
             for path, identity in self._files.items():
-                if not _is_still_there(path, identity):
+                if not is_still_there(path, identity):
                     raise StoreError(f"{path} was removed or replaced. Open the store again.")
-            self._connection = self._connection or self._connect()
-            yield self._connection
+            write = write or self._connection is None
+            with self.locks.turn(write=write, patience_seconds=BUSY_SECONDS):
+                yield self._connection or self._connect()
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         """One view of the data. What is written is on disk when the block ends."""
-        with self.connection() as connection, connection:
+        with self.connection(write=write) as connection, connection:
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield connection
 
@@ -106,55 +80,52 @@ class Database:
         with self.mutex:
             self._closed = True
             self.disconnect()
+            self.locks.close()
 
     def disconnect(self) -> None:
         """Close the connection until it is next needed. The caller holds `mutex`."""
+        if self._connection:
+            with ExitStack() as stack:
+                # The last to close makes a checkpoint, which is a write. If the turn cannot be had,
+                # the files are gone or someone else has them open, so there is none.
+                with suppress(OSError):
+                    stack.enter_context(self.locks.turn(write=True, patience_seconds=BUSY_SECONDS))
+                self._close_files()
+
+    def _close_files(self) -> None:
+        while self._guards:  # first, or SQLite would take them for another connection's
+            self._guards.pop().close()
         connection, self._connection = self._connection, None
         self._files.pop(self._log, None)
         if connection:
             connection.close()
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(
+        self._connection = connection = sqlite3.connect(
             self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             for setting in SETTINGS:
                 connection.execute(f"PRAGMA {setting}")
-            if self._is_blank(connection):
+            if (version := version_of(connection, self.path)) == 0:
                 os.chmod(self.path, 0o600)  # someone else may have made the empty file
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    if self._is_blank(connection):  # another process may have been quicker
-                        for statement in SCHEMA.split(";"):
-                            connection.execute(statement)
+            if version < SCHEMA_VERSION:
+                migrate(connection, self.path, self.locks.is_alive)
             _use_write_ahead_log(connection)
             self._files[self._log] = os.stat(self._log)
+            for suffix, offset in IN_USE_BYTES.items():
+                self._guards.append(LockableFile(self.path + suffix, os.O_RDONLY))
+                if not self._guards[-1].try_lock(offset, shared=True):
+                    raise BlockingIOError("another program has locked it")
         except BaseException:
-            connection.close()
+            self._close_files()
             raise
         connection.row_factory = sqlite3.Row
         return connection
 
-    def _is_blank(self, connection: sqlite3.Connection) -> bool:
-        """Whether the schema has yet to be made. A file that is not ours to write is refused."""
-        application, version, tables = connection.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if not (application or version or tables):
-            return True
-        if application != APPLICATION_ID:
-            raise StoreError(f"{self.path} is another program's database. Choose another path.")
-        if version > SCHEMA_VERSION:
-            raise StoreError(
-                f"The store {self.path} has schema version {version}, and this agentloop-sqlite "
-                f"reads up to version {SCHEMA_VERSION}. Upgrade agentloop."
-            )
-        return False
-
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
+        """Turn failures into `StoreError`s that say what to do."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
@@ -166,22 +137,17 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _is_still_there(path: str, identity: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), identity)
-    except FileNotFoundError:
-        return False
-
-
 def _create_private(path: Path) -> None:
     """SQLite gives its side files the mode of this one."""
+    if path.is_dir():
+        raise StoreError(f"{path} is a folder. The path of a store must name a file.")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
         path.touch(mode=0o600, exist_ok=False)
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    """SQLite does not wait for its lock here, so processes that start together must retry."""
+    """SQLite does not wait for its lock here, and another program may be reading."""
     give_up_at = time.monotonic() + BUSY_SECONDS
     while True:
         try:
@@ -218,5 +184,10 @@ def _guard_forks() -> None:
     def after() -> None:
         held.pop().close()
 
+    def after_in_child() -> None:
+        for database in _DATABASES:
+            database.locks.after_fork()
+        after()
+
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after_in_child)

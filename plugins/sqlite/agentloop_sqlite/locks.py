@@ -1,94 +1,68 @@
-"""Tells whether the holder of a claim is alive, with no clock and no heartbeat.
+"""Locks on bytes of a file, which belong to the descriptor that took them.
 
-A claim is a random number, and its holder locks the byte at that offset of an empty file. The
-system drops the lock when the process dies, and at no other time; a forked child does not inherit
-it. Any number of claims share one descriptor.
-
-POSIX drops all of a process's locks on a file when it closes any descriptor of that file. So the
-whole process shares one `LockFile` for each path.
+POSIX's classic locks belong to the process, which loses them all when any of its code opens and
+closes the file, as a tool that searches the folder does. Open-file-description locks and Windows's
+locks end only when their own descriptor is closed, or their process dies.
 """
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Lock
+import weakref
+
+from agentloop.errors import StoreError
 
 if sys.platform == "win32":
     import msvcrt
 
-    def _lock(descriptor: int, offset: int, *, shared: bool) -> None:
+    def _set_lock(descriptor: int, offset: int, kind: str) -> None:
+        """Windows has no shared locks here, so readers take turns."""
         os.lseek(descriptor, offset, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-    def _unlock(descriptor: int, offset: int) -> None:
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK if kind == "none" else msvcrt.LK_NBLCK, 1)
 
 else:
     import fcntl
+    import struct
 
-    def _lock(descriptor: int, offset: int, *, shared: bool) -> None:
-        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB, 1, offset)
+    _KINDS = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "none": fcntl.F_UNLCK}
+    _DARWIN_F_OFD_SETLK = 90  # builds of Python for older versions of macOS do not name it
 
-    def _unlock(descriptor: int, offset: int) -> None:
-        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, offset)
+    def _set_lock(descriptor: int, offset: int, kind: str) -> None:
+        """The two systems order the fields of `struct flock` differently."""
+        if sys.platform == "linux":
+            request = struct.pack("hhqqi0q", _KINDS[kind], os.SEEK_SET, offset, 1, 0)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+        elif sys.platform == "darwin":
+            request = struct.pack("qqihh", offset, 1, 0, _KINDS[kind], os.SEEK_SET)
+            fcntl.fcntl(descriptor, _DARWIN_F_OFD_SETLK, request)
+        else:
+            raise StoreError("SQLiteStore needs the file locks of Linux, macOS or Windows.")
 
 
-class LockFile:
-    """One process's locks beside one database. The file is open only while it holds any."""
+class LockableFile:
+    """An open file and its locks. A forked child shares both, until it closes its copy."""
 
-    def __init__(self, database: str) -> None:
-        self._database = database
-        self._mutex = Lock()
-        self._descriptor = -1
-        self.held: set[int] = set()
+    def __init__(self, path: str, flags: int, mode: int = 0o600) -> None:
+        self.descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+        self.identity = os.fstat(self.descriptor)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self.close.atexit = False  # runs may still be ending then
 
-    def acquire(self) -> int:
-        """Make a new claim number, and lock it."""
-        claim = int.from_bytes(os.urandom(8)) >> 2
-        with self._opened() as descriptor:
-            _lock(descriptor, claim, shared=False)
-            self.held.add(claim)
-        return claim
-
-    def release(self, claim: int) -> None:
-        """Unlock a claim, if this process holds it."""
-        if claim in self.held:
-            with self._opened() as descriptor:
-                self.held.discard(claim)
-                _unlock(descriptor, claim)
-
-    def is_alive(self, claim: int | None) -> bool:
-        """Whether any process holds the claim."""
-        if claim is None or claim in self.held:
-            return claim is not None
-        with self._opened() as descriptor:
-            try:  # shared, so that two who ask at once do not take each other for the holder
-                _lock(descriptor, claim, shared=True)
-            except (BlockingIOError, PermissionError):
-                return True
-            _unlock(descriptor, claim)
+    def try_lock(self, offset: int, *, shared: bool) -> bool:
+        """Lock one byte, unless another descriptor's lock is in the way."""
+        try:
+            _set_lock(self.descriptor, offset, "shared" if shared else "exclusive")
+        except (BlockingIOError, PermissionError):
             return False
+        return True
 
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        with self._mutex:
-            if self._descriptor < 0:
-                mode = os.stat(self._database).st_mode & 0o666
-                self._descriptor = os.open(f"{self._database}-lock", os.O_RDWR | os.O_CREAT, mode)
-            try:
-                yield self._descriptor
-            finally:
-                if not self.held:
-                    descriptor, self._descriptor = self._descriptor, -1
-                    os.close(descriptor)
+    def unlock(self, offset: int) -> None:
+        """Unlock one byte."""
+        _set_lock(self.descriptor, offset, "none")
 
 
-_FILES: dict[tuple[int, str], LockFile] = {}
-
-
-def lock_file(database: str) -> LockFile:
-    """This process's locks for the database at a resolved path."""
-    return _FILES.setdefault((os.getpid(), database), LockFile(database))
+def is_still_there(path: str, identity: os.stat_result) -> bool:
+    """Whether the path still names that file."""
+    try:
+        return os.path.samestat(os.stat(path), identity)
+    except FileNotFoundError:
+        return False

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:Deprecati
 
 CONTEXT = ConversationContext(conversation_id="c", provider="p", model="m", iteration_limit=1)
 SUMMARY = ConversationSummary(**vars(CONTEXT), status="completed")
-HELLO = Message.from_prompt("Hello")
+HELLO = Message.from_prompt("Hello", id="hello")
 
 fork = multiprocessing.get_context("fork")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from agentloop_sqlite import SQLiteStore
-from agentloop_sqlite.database import SCHEMA_VERSION
+from agentloop_sqlite.schema import SCHEMA_VERSION
 from scenes import results
 
 from agentloop import Agent, Transcript, tool
@@ -29,8 +29,8 @@ def alter(path, script):
         connection.executescript(script)
 
 
-@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
-def test_a_store_of_each_schema_version_opens_and_resumes(path, version):
+@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION))
+def test_a_store_of_each_earlier_schema_version_opens_and_resumes(path, version):
     tools = [tool(lambda order: f"ran {order}", name=name) for name in ("charge", "refund")]
     with SQLiteStore(shutil.copyfile(FIXTURES / f"version-{version}.db", path)) as store:
         assert [(info.id, info.status) for info in store.conversations()] == [
