@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from agentloop.errors import ConfigurationError
-from agentloop_console.failures import EXIT_CODES, exit_code, sentence
-from agentloop_console.inputs import Piece, read_prompt
-from agentloop_console.session import Outcome, Session, open_session
+from agentloop_console.failures import EXIT_CODES, error_message, exit_code
+from agentloop_console.inputs import PromptPart, read_prompt
+from agentloop_console.session import Session, TurnResult, open_session
 from agentloop_console.terminal import as_json, note, reserved_stdout, say
 from agentloop_console.waiting import Decisions, Pairs, read_decisions
 
-Words = tuple[str, ...]
+Arguments = tuple[str, ...]
 
 
-def run(*, prompt: Words, attach: Words, json: bool, **options: Any) -> None:
+def run(*, prompt: Arguments, attach: Arguments, json: bool, **options: Any) -> None:
     """Start a conversation."""
     if not (pieces := read_prompt(prompt, attach, piped=True)):
         raise ConfigurationError('Give a prompt, as in agentloop run "Hello", or pipe one in.')
@@ -25,10 +25,10 @@ def run(*, prompt: Words, attach: Words, json: bool, **options: Any) -> None:
 def resume(
     *,
     id: str,
-    prompt: Words,
-    attach: Words,
-    approve: Words,
-    deny: Words,
+    prompt: Arguments,
+    attach: Arguments,
+    approve: Arguments,
+    deny: Arguments,
     edit: Pairs,
     result: Pairs,
     json: bool,
@@ -47,9 +47,9 @@ def resume(
 
 
 def _answer(
-    session: Session, prompt: Sequence[Piece], decisions: Decisions, out: TextIO, json: bool
+    session: Session, prompt: Sequence[PromptPart], decisions: Decisions, out: TextIO, json: bool
 ) -> None:
-    typed = session.setup.output_schema is not None
+    typed = session.options.output_schema is not None
     live = out.isatty() and not (json or typed)
     outcome = session.turn(prompt, out if live else None, decisions)
     result, status = outcome.result, outcome.summaries[-1].status
@@ -60,26 +60,26 @@ def _answer(
         say(as_json(output), file=out)
     elif result and result.text and not live:
         say(result.text.removesuffix("\n"), file=sys.stderr if typed else out)
-    outcome.tell()
-    _tell_next_step(session, outcome)
+    outcome.print_status()
+    _print_next_step(session, outcome)
     sys.exit(
         exit_code(outcome.error) if outcome.error and status == "error" else EXIT_CODES[status]
     )
 
 
-def _record(session: Session, outcome: Outcome, output: object) -> dict[str, Any]:
+def _record(session: Session, outcome: TurnResult, output: object) -> dict[str, Any]:
     return {
         "id": session.id if session.saved else None,
         "status": outcome.summaries[-1].status,
         "text": outcome.result.text if outcome.result else None,
         "output": output,
-        "error": sentence(outcome.error) if isinstance(outcome.error, Exception) else None,
+        "error": error_message(outcome.error) if isinstance(outcome.error, Exception) else None,
         "waiting": [each.as_json() for each in outcome.waiting],
         "summary": outcome.summaries[-1].model_dump(mode="json"),
     }
 
 
-def _tell_next_step(session: Session, outcome: Outcome) -> None:
+def _print_next_step(session: Session, outcome: TurnResult) -> None:
     if outcome.waiting and session.saved:
         options = [word for each in outcome.waiting for word in each.option]
         note(f"To allow it (or else use --deny): {session.command('resume', *options)}")

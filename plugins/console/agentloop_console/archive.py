@@ -1,6 +1,6 @@
-"""The saved conversations, and the setup that each was last run with.
+"""The saved conversations, and the options that each was last run with.
 
-Setups name code to run, so they are kept in the user's own data folder and never in the store:
+Options name code to run, so they are kept in the user's own data folder and never in the store:
 opening or resuming someone else's store runs nothing that its author chose.
 """
 
@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Self
 
 import click
-from agentloop_sqlite import ConversationInfo, SQLiteStore
 from platformdirs import user_data_path
 
 from agentloop.errors import ConfigurationError
-from agentloop_console.setups import Setup
+from agentloop.store import ConversationInfo, open_store
+from agentloop_console.options import AgentOptions
 
-PAGE = 1000
+PAGE_SIZE = 1000
 
 
 def data_folder() -> Path:
@@ -28,13 +28,17 @@ def data_folder() -> Path:
 
 
 class Archive:
-    """The store at `path`, or else the user's own. Use it in `with`."""
+    """The store at a path or URL, or else the user's own. Use it in `with`.
 
-    def __init__(self, path: str | None) -> None:
+    Attributes:
+        location: That of the store, without any password. None for the user's own.
+    """
+
+    def __init__(self, path_or_url: str | None) -> None:
         self._home = data_folder()
         own = os.path.realpath(self._home / "conversations.db")
-        self.store = SQLiteStore(path or own)
-        self.foreign_path = None if self.store.path == own else self.store.path
+        self.store = open_store(path_or_url or own)
+        self.location = None if self.store.location == own else self.store.location
 
     def __enter__(self) -> Self:
         return self
@@ -42,35 +46,35 @@ class Archive:
     def __exit__(self, *exception: object) -> None:
         self.store.close()
 
-    def everything(self) -> Iterator[ConversationInfo]:
+    def all_conversations(self) -> Iterator[ConversationInfo]:
         """Every conversation, newest first."""
         before = None
-        while page := self.store.conversations(limit=PAGE, before=before):
+        while page := self.store.conversations(limit=PAGE_SIZE, before=before):
             yield from page
             before = page[-1]
 
     def find(self, name: str) -> ConversationInfo:
         """The conversation with this id, or whose id starts so; or for "last", the latest used."""
         name, matches = name.strip(), []
-        for each in self.everything():
-            if each.id == name:
-                return each
+        if name in self.store:
+            return self.store.info(name)
+        for each in self.all_conversations():
             if name == "last" or (name and each.id.startswith(name)):
                 matches.append(each)
         if not matches:
             raise ConfigurationError(
-                f"No conversation {name!r} is saved in {self.store.path}: see agentloop runs."
+                f"No conversation {name!r} is saved in {self.store.location}: see agentloop runs."
             )
         if len(matches) > 1 and name != "last":
             ids = ", ".join(each.id for each in matches[:5])
             raise ConfigurationError(f"Several ids start with {name!r} ({ids}): give more of it.")
         return max(matches, key=lambda each: each.updated_at)
 
-    def setup_of(self, conversation_id: str) -> Setup | None:
-        """The setup that this user last ran the conversation with, if any."""
-        file = self._setup_file(conversation_id)
+    def load_options(self, conversation_id: str) -> AgentOptions | None:
+        """The options that this user last ran the conversation with, if any."""
+        file = self._options_file(conversation_id)
         try:
-            return Setup.model_validate(json.loads(file.read_bytes()))
+            return AgentOptions.model_validate(json.loads(file.read_bytes()))
         except FileNotFoundError:
             return None
         except ValueError:
@@ -79,19 +83,19 @@ class Archive:
                 "Give --fresh, and the options again."
             ) from None
 
-    def keep_setup(self, conversation_id: str, setup: Setup) -> None:
-        """Save a setup, whole or not at all, for this user's eyes only."""
-        file = self._setup_file(conversation_id)
+    def save_options(self, conversation_id: str, options: AgentOptions) -> None:
+        """Save options, whole or not at all, for this user's eyes only."""
+        file = self._options_file(conversation_id)
         for folder in (self._home, file.parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with click.open_file(str(file), "w", atomic=True) as saved:
-            json.dump(setup.model_dump(exclude_defaults=True), saved)
+            json.dump(options.model_dump(exclude_defaults=True), saved)
 
     def delete(self, conversation_id: str) -> None:
-        """Erase a conversation and its setup."""
+        """Erase a conversation and its options."""
         self.store.delete(conversation_id)
-        self._setup_file(conversation_id).unlink(missing_ok=True)
+        self._options_file(conversation_id).unlink(missing_ok=True)
 
-    def _setup_file(self, conversation_id: str) -> Path:
-        key = json.dumps([self.foreign_path, conversation_id]).encode()
+    def _options_file(self, conversation_id: str) -> Path:
+        key = json.dumps([self.location, conversation_id]).encode()
         return self._home / "setups" / f"{hashlib.sha256(key).hexdigest()[:32]}.json"

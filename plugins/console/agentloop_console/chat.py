@@ -10,8 +10,8 @@ from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
 from agentloop.errors import AgentLoopError, ConfigurationError
-from agentloop_console.failures import sentence
-from agentloop_console.inputs import Piece, read_prompt
+from agentloop_console.failures import error_message
+from agentloop_console.inputs import PromptPart, read_prompt
 from agentloop_console.session import Session, open_session
 from agentloop_console.terminal import is_interactive, note, one_line, reserved_stdout, say
 
@@ -42,17 +42,17 @@ def chat(*, id: str | None, attach: tuple[str, ...], **options: Any) -> None:
             note(f"To come back: {session.command('chat')}")
 
 
-def _take_turn(session: Session, prompt: list[Piece], out: TextIO) -> None:
+def _take_turn(session: Session, prompt: list[PromptPart], out: TextIO) -> None:
     try:
         outcome = session.turn(prompt, out if out.isatty() else sys.stderr, {})
     except KeyboardInterrupt:  # a second one, while the turn was stopping
         return
     except AgentLoopError as error:
-        note(f"Error: {sentence(error)}", fg="red")
+        note(f"Error: {error_message(error)}", fg="red")
         return
     if outcome.result and not out.isatty():
         say(outcome.result.text, file=out)
-    outcome.tell()
+    outcome.print_status()
 
 
 def _lines(session: Session) -> Iterator[str]:

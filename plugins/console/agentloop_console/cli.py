@@ -20,6 +20,17 @@ class _Amount(click.FloatRange):
         return number
 
 
+class _Store(click.Path):
+    """A file or a URL. No error repeats what may hold a password."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if re.match(r"[a-z][a-z0-9+.-]+://", text := str(value).strip(), re.IGNORECASE):
+            return text
+        if re.search(r":[^\\]*:.*@|:[^/\\]*@|password\s*=", text, re.IGNORECASE):
+            self.fail("Write a database as a URL: postgresql://USER@HOST/DATABASE.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 def _absolute(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> Any:
     """Links are not followed: the shell's `<(...)` is one, and leads to no name."""
     return tuple(map(os.path.abspath, paths))
@@ -35,13 +46,13 @@ def _plugin_names(kind: Any) -> Completer:
 
 
 def _ids(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from agentloop.errors import StoreError
+    from agentloop.errors import AgentLoopError
     from agentloop_console.archive import Archive
 
     try:
         with Archive(context.params.get("store")) as archive:
             ids = ["last", *(each.id for each in archive.store.conversations())]
-    except StoreError:
+    except AgentLoopError:
         return []
     # A shell puts a completion on the command line as it is.
     return [each for each in ids if each.startswith(start) and re.fullmatch(r"[\w.-]+", each)]
@@ -64,6 +75,11 @@ def _amount(*names: str, **settings: Any) -> Decorator:
     return click.option(*names, type=_Amount(min=0, min_open=True), **settings)
 
 
+def _store(*, must_exist: bool, help: str) -> Decorator:
+    kind = _Store(exists=must_exist, dir_okay=False)
+    return click.option("--store", type=kind, metavar="FILE|URL", help=help)
+
+
 def _together(*decorators: Decorator) -> Decorator:
     return lambda command: reduce(lambda done, each: each(done), reversed(decorators), command)
 
@@ -76,8 +92,9 @@ mcp_config = click.argument("config", type=FILE)
 json = click.option("--json", is_flag=True, help="Print JSON.")
 schema = click.option("--schema", type=FILE, help="Answer in JSON that fits this JSON Schema.")
 fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with ID.")
-stored = click.option("--store", type=FILE, help="Use this SQLite store, and not your own.")
+stored = _store(must_exist=True, help="Use this SQLite file or database, and not your own store.")
 agent = _together(
+    click.option("--agent", metavar="MODULE:NAME", help="Run this Agent of your program."),
     click.option(
         "--model",
         "-m",
@@ -103,12 +120,12 @@ agent = _together(
     _amount("--deadline", "deadline_seconds", metavar="SECONDS", help="The longest run."),
     _count("--spend-tokens", help="Stop once this many tokens are used."),
     _amount("--spend-usd", metavar="DOLLARS", help="Stop once this much is spent."),
-    click.option("--store", type=click.Path(dir_okay=False), help="Save in this SQLite store."),
+    _store(must_exist=False, help="Save in this SQLite file or database."),
 )
 no_save = click.option("--no-save", is_flag=True, help="Keep nothing on disk.")
 
 
-def _perform(module: str, function: str, options: dict[str, Any]) -> None:
+def _run_command(module: str, function: str, options: dict[str, Any]) -> None:
     from agentloop_console.failures import reported
 
     with reported():
@@ -128,7 +145,7 @@ def run(**options: Any) -> None:
 
     Piped input goes before PROMPT. The answer goes to stdout, and all else to stderr.
     """
-    _perform("answer", "run", options)
+    _run_command("answer", "run", options)
 
 
 @main.command()
@@ -139,7 +156,7 @@ def chat(**options: Any) -> None:
 
     With ID, go on with that conversation or transcript file.
     """
-    _perform("chat", "chat", options)
+    _run_command("chat", "chat", options)
 
 
 @main.command()
@@ -167,7 +184,7 @@ def resume(**options: Any) -> None:
     It gets its earlier options back, under those given now. Without PROMPT, it finishes what was
     left. ID is an id or its start, "last", or a transcript's .json file.
     """
-    _perform("answer", "resume", options)
+    _run_command("answer", "resume", options)
 
 
 @main.command()
@@ -177,21 +194,21 @@ def resume(**options: Any) -> None:
 @_together(stored, json)
 def runs(**options: Any) -> None:
     """List saved conversations, newest first."""
-    _perform("history", "runs", options)
+    _run_command("history", "runs", options)
 
 
 @main.command()
 @_together(conversation, stored, json)
 def show(**options: Any) -> None:
     """Print a conversation or a transcript file."""
-    _perform("history", "show", options)
+    _run_command("history", "show", options)
 
 
 @main.command()
 @_together(conversation, stored)
 def delete(**options: Any) -> None:
     """Erase a saved conversation."""
-    _perform("history", "delete", options)
+    _run_command("history", "delete", options)
 
 
 @main.command()
@@ -211,14 +228,14 @@ def report(**options: Any) -> None:
 
     It covers each ID, or else the newest conversations.
     """
-    _perform("report", "report", options)
+    _run_command("report", "report", options)
 
 
 @main.command()
 @json
 def plugins(**options: Any) -> None:
-    """List installed providers, hosted tools and hooks."""
-    _perform("plugins", "plugins", options)
+    """List installed providers, hosted tools, hooks and stores."""
+    _run_command("plugins", "plugins", options)
 
 
 @main.command()
@@ -228,14 +245,14 @@ def sign_in(**options: Any) -> None:
 
     SERVER is its name in the MCP config CONFIG. Later runs, and your own programs, use its tokens.
     """
-    _perform("mcp", "sign_in", options)
+    _run_command("mcp", "sign_in", options)
 
 
 @main.command()
 @_together(mcp_config, click.argument("server"))
 def sign_out(**options: Any) -> None:
     """Erase your tokens for an MCP server."""
-    _perform("mcp", "sign_out", options)
+    _run_command("mcp", "sign_out", options)
 
 
 @main.command()
@@ -245,4 +262,4 @@ def new_provider(**options: Any) -> None:
 
     It goes in a new folder, agentloop-NAME.
     """
-    _perform("scaffold", "new_provider", options)
+    _run_command("scaffold", "new_provider", options)

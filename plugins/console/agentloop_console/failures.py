@@ -38,7 +38,7 @@ def _debugging() -> bool:
     return os.environ.get("AGENTLOOP_DEBUG", "").strip() not in ("", "0")
 
 
-def sentence(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
     """What went wrong, without a traceback unless `AGENTLOOP_DEBUG` asks for one."""
     if _debugging():
         return "".join(traceback.format_exception(error)).rstrip()
@@ -63,10 +63,10 @@ def _terminate(*signal_and_frame: object) -> None:
     raise _Terminated
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
-        text = f"{record.getMessage()} {sentence(error)}" if error else record.getMessage()
+        text = f"{record.getMessage()} {error_message(error)}" if error else record.getMessage()
         note(text, fg="yellow" if record.levelno >= logging.WARNING else None)
 
 
@@ -74,7 +74,7 @@ class _Notes(logging.Handler):
 def reported() -> Iterator[None]:
     """Run a command. However it fails, the user gets a sentence and an exit code."""
     with ExitStack() as stack:
-        logging.root.addHandler(handler := _Notes())
+        logging.root.addHandler(handler := _StderrHandler())
         stack.callback(logging.root.removeHandler, handler)
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", fg="yellow")
@@ -91,5 +91,5 @@ def reported() -> Iterator[None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             sys.exit(CLOSED_PIPE)
         except Exception as error:
-            note(f"Error: {sentence(error)}", fg="red")
+            note(f"Error: {error_message(error)}", fg="red")
             sys.exit(exit_code(error))

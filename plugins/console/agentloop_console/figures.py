@@ -49,7 +49,7 @@ def short_id(conversation_id: str) -> str:
     return conversation_id[:8] if re.fullmatch("[0-9a-f]{24}", conversation_id) else conversation_id
 
 
-def counted(number: int, noun: str, plural: str | None = None) -> str:
+def pluralize(number: int, noun: str, plural: str | None = None) -> str:
     """Such as "1 run" or "1,200 runs"."""
     return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
 
@@ -70,9 +70,9 @@ def summary_line(summaries: Sequence[ConversationSummary]) -> str:
     """How the last of these runs ended, and what all of them took."""
     last, sums = summaries[-1], total(summaries)
     facts = [
-        counted(sums.model_calls, "model call"),
-        counted(sums.tool_calls, "tool call") if sums.tool_calls else "",
-        counted(sums.retries, "retry", "retries") if sums.retries else "",
+        pluralize(sums.model_calls, "model call"),
+        pluralize(sums.tool_calls, "tool call") if sums.tool_calls else "",
+        pluralize(sums.retries, "retry", "retries") if sums.retries else "",
         f"{sums.usage.total_input_tokens:,} tokens in",
         f"{sums.usage.output_tokens:,} out",
         "" if sums.usd is None or sums.unpriced else dollars(sums.usd),

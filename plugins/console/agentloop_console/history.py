@@ -3,9 +3,8 @@
 import textwrap
 from typing import Any
 
-from agentloop_sqlite import ConversationInfo
-
 from agentloop.errors import StoreError
+from agentloop.store import ConversationInfo
 from agentloop.summary import ConversationSummary
 from agentloop_console.archive import Archive
 from agentloop_console.figures import dollars, short_id, summary_line, total

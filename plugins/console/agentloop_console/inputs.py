@@ -8,8 +8,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from symtable import Symbol, symtable
 from threading import Timer
@@ -21,7 +21,7 @@ from agentloop.tools import Tool
 from agentloop.transcript import MediaPart, Transcript, media_class
 from agentloop_console.terminal import note
 
-Piece = str | MediaPart
+PromptPart = str | MediaPart
 
 MAX_INPUT = 32 * 2**20
 _MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
@@ -62,16 +62,23 @@ def _import(source: bytes, path: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = path
     sys.path.append(os.path.dirname(os.path.realpath(path)))
-    try:
+    with loading(path, path):
         exec(compile(source, path, "exec"), vars(module))  # noqa: S102
+    return module
+
+
+@contextmanager
+def loading(name: str, path: str | None) -> Iterator[None]:
+    """Run a user's code. If it fails, say how, and at which line of the file `path`."""
+    try:
+        yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         place = "".join([f" at line {f.lineno}" for f in frames if f.filename == path][-1:])
         hint = " It must be Python, saved as UTF-8." if isinstance(error, SyntaxError) else ""
         raise ConfigurationError(
-            f"{path} failed to load{place}: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
+            f"{name} failed to load{place}: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
         ) from error
-    return module
 
 
 def read_env(path: str) -> dict[str, str]:
@@ -112,7 +119,9 @@ def read_transcript(name: str) -> Transcript | None:
         raise TranscriptError(f"{name}: {error}") from None
 
 
-def read_prompt(words: Iterable[str], attachments: Iterable[str], *, piped: bool) -> list[Piece]:
+def read_prompt(
+    words: Iterable[str], attachments: Iterable[str], *, piped: bool
+) -> list[PromptPart]:
     """The attachments, then any piped text if `piped`, then the prompt itself."""
     pieces = [_attachment(Path(path)) for path in attachments]
     texts = [" ".join(words)]
@@ -132,7 +141,7 @@ def _piped_text() -> str:
         hint.cancel()
 
 
-def _attachment(path: Path) -> Piece:
+def _attachment(path: Path) -> PromptPart:
     with path.open("rb") as file:
         content = _bounded(file, str(path))
     # Python's own list of types lacks WebP before 3.13.

@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import click
-from agentloop_sqlite import ConversationInfo
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from agentloop.errors import ConfigurationError, StoreError
+from agentloop.store import ConversationInfo
 from agentloop.summary import ConversationSummary
 from agentloop_console import figures
 from agentloop_console.archive import Archive
@@ -69,7 +69,7 @@ def report(
     page = _render(runs, conversations=len(found), more=more, content=content)
     with click.open_file(output, "wb") as file:
         file.write(page.encode())
-    note(f"Wrote {figures.counted(len(runs), 'run')} to {'stdout' if output == '-' else output}.")
+    note(f"Wrote {figures.pluralize(len(runs), 'run')} to {'stdout' if output == '-' else output}.")
 
 
 def _runs_of(archive: Archive, conversation: ConversationInfo, content: bool) -> Iterator[Run]:
@@ -102,7 +102,13 @@ def _render(runs: list[Run], **facts: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (figures.counted, figures.dollars, figures.duration, figures.short_id, figures.total)
+    helpers = (
+        figures.pluralize,
+        figures.dollars,
+        figures.duration,
+        figures.short_id,
+        figures.total,
+    )
     jinja.filters |= {each.__name__: each for each in (*helpers, hit_rate, waterfall)}
     page = jinja.get_template("report.html").render(
         runs=runs,

@@ -16,10 +16,10 @@ from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
 from agentloop_console.archive import Archive
 from agentloop_console.display import Display, waiting_text
-from agentloop_console.failures import sentence
+from agentloop_console.failures import error_message
 from agentloop_console.figures import summary_line
-from agentloop_console.inputs import Piece, read_schema, read_transcript
-from agentloop_console.setups import Setup
+from agentloop_console.inputs import PromptPart, read_schema, read_transcript
+from agentloop_console.options import AgentOptions
 from agentloop_console.terminal import is_interactive, note, one_line
 from agentloop_console.waiting import Decisions, WaitingCall, waiting_calls
 
@@ -33,7 +33,7 @@ _ADVICE = {
 
 
 @dataclass
-class Outcome:
+class TurnResult:
     """A turn: one run, and one more after each round of approvals."""
 
     summaries: list[ConversationSummary] = field(default_factory=list)
@@ -46,10 +46,10 @@ class Outcome:
         paused = self.error.transcript if isinstance(self.error, ApprovalRequired) else None
         return list(waiting_calls(paused)) if paused else []
 
-    def tell(self) -> None:
+    def print_status(self) -> None:
         """Say on stderr what went wrong, if anything did, and what the turn took."""
         if isinstance(self.error, Exception) and not self.waiting:
-            note(f"Error: {sentence(self.error)}", fg="red")
+            note(f"Error: {error_message(self.error)}", fg="red")
         elif isinstance(self.error, SystemExit):
             note("Error: A hook called sys.exit. Make it raise an exception.", fg="red")
         for each in self.waiting:
@@ -66,17 +66,19 @@ class Session:
     """A conversation and its agent. It is `saved` once the store has it."""
 
     agent: Agent
-    setup: Setup
+    options: AgentOptions
     archive: Archive | None
     id: str
     transcript: Transcript
     saved: bool
 
-    def turn(self, prompt: Sequence[Piece], screen: TextIO | None, decisions: Decisions) -> Outcome:
+    def turn(
+        self, prompt: Sequence[PromptPart], screen: TextIO | None, decisions: Decisions
+    ) -> TurnResult:
         """Answer `prompt`, or with none go on. A person who is present decides on waiting calls."""
         if not prompt:
             self._check_pending(decisions)
-        outcome = Outcome()
+        outcome = TurnResult()
         self._run(prompt, screen, decisions, outcome)
         while outcome.waiting and is_interactive() and (decisions := _ask(outcome.waiting)):
             self._run((), screen, decisions, outcome)
@@ -84,8 +86,10 @@ class Session:
 
     def command(self, name: str, *arguments: str) -> str:
         """The command line that does `name` to this conversation."""
-        path = self.archive and self.archive.foreign_path
-        words = ["agentloop", name, self.id, *(["--store", path] if path else []), *arguments]
+        location = self.archive and self.archive.location
+        words = ["agentloop", name, self.id, *arguments]
+        if location:
+            words[3:3] = ["--store", location]
         return one_line(shlex.join(words))
 
     def has_work(self) -> bool:
@@ -100,17 +104,25 @@ class Session:
 
     def _check_pending(self, decisions: Decisions) -> None:
         """A call must not be lost to "unknown tool" only because its tools were not given."""
+        began_by = self.transcript.identity and self.transcript.identity.agent_name
+        if self.options.agent and began_by == self.agent.name:
+            return  # its own agent, whose handoffs and tool sources have more tools than `plan`
         for call in self.transcript.pending_tool_calls():
             decision = decisions.get(call.id)
             needs_tool = decision is not False and not isinstance(decision, Result)
             if needs_tool and call.tool_name not in self.agent.plan.tools:
                 raise ConfigurationError(
                     f"A call of {call.tool_name!r} is waiting, and there is no such tool here. "
-                    f"Give it with --tools or --mcp, or give --deny {shlex.quote(call.id)}."
+                    f"Give it with --tools, --mcp or --agent, "
+                    f"or give --deny {shlex.quote(call.id)}."
                 )
 
     def _run(
-        self, prompt: Sequence[Piece], screen: TextIO | None, decisions: Decisions, outcome: Outcome
+        self,
+        prompt: Sequence[PromptPart],
+        screen: TextIO | None,
+        decisions: Decisions,
+        outcome: TurnResult,
     ) -> None:
         if prompt and not self.saved:
             self.transcript.add_user_message(prompt)
@@ -118,7 +130,7 @@ class Session:
             (prompt or Transcript()) if self.saved else self.transcript,
             conversation_id=self.id,
             decisions=decisions,
-            output_type=self.setup.output_schema,  # type: ignore[arg-type]
+            output_type=self.options.output_schema,  # type: ignore[arg-type]
         )
         display, kept = Display(screen), False
         try:
@@ -142,7 +154,7 @@ class Session:
     def _keep(self) -> bool:
         if self.archive:
             self.saved = True
-            self.archive.keep_setup(self.id, self.setup)
+            self.archive.save_options(self.id, self.options)
         return True
 
 
@@ -155,12 +167,14 @@ def open_session(
     no_save: bool,
     fresh: bool = False,
     schema: str | None = None,
-    **options: Any,
+    **given: Any,
 ) -> Iterator[Session]:
     """Start a conversation, or take up the saved one or transcript file that `name` stands for."""
     with ExitStack() as stack:
         transcript = Transcript() if name is None else read_transcript(name)
-        conversation_id, earlier, saved = os.urandom(12).hex(), Setup(), False
+        if transcript:  # a file starts a new conversation, which has spent nothing
+            transcript.charges, transcript.budget_start = [], 0
+        conversation_id, earlier, saved = os.urandom(12).hex(), AgentOptions(), False
         archive = None if no_save else stack.enter_context(Archive(store))
         if transcript is None:
             if archive is None:
@@ -169,18 +183,18 @@ def open_session(
                 )
             conversation_id, saved = archive.find(name or "").id, True
             transcript = archive.store.load(conversation_id)
-            earlier = earlier if fresh else _saved_setup(archive, conversation_id)
+            earlier = earlier if fresh else _saved_options(archive, conversation_id)
         if not keep_schema:
             earlier = earlier.model_copy(update={"output_schema": None})
-        setup = earlier.updated({**options, "output_schema": schema and read_schema(schema)})
-        agent = setup.open_agent(stack, archive.store if archive else None)
-        yield Session(agent, setup, archive, conversation_id, transcript, saved)
+        options = earlier.updated({**given, "output_schema": schema and read_schema(schema)})
+        agent = options.open_agent(stack, archive.store if archive else None)
+        yield Session(agent, options, archive, conversation_id, transcript, saved)
 
 
-def _saved_setup(archive: Archive, conversation_id: str) -> Setup:
-    if (setup := archive.setup_of(conversation_id)) is None:
+def _saved_options(archive: Archive, conversation_id: str) -> AgentOptions:
+    if (options := archive.load_options(conversation_id)) is None:
         note("This conversation has no saved options: it gets only those given now.", fg="yellow")
-    return setup or Setup()
+    return options or AgentOptions()
 
 
 def _ask(waiting: Sequence[WaitingCall]) -> Decisions:

@@ -133,7 +133,7 @@ def test_a_blocked_prompt_has_its_code_and_is_kept_nowhere(agentloop, server, in
     agentloop("run", "--hook", "guard", "Hello")
     later = agentloop("resume", "last", "canary")
     assert (later.code, "To go on" in first.err + later.err) == (8, False)
-    assert [each["status"] for each in agentloop("runs", "--json").json] == ["blocked"]
+    assert [each["prompt"] for each in agentloop("runs", "--json").json] == ["Hello"]
     assert b"canary" not in b"".join(file.read_bytes() for file in home.rglob("*.*"))
 
 
