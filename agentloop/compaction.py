@@ -7,7 +7,6 @@ to what precedes it.
 
 import json
 from collections.abc import Awaitable, Sequence
-from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from agentloop._tokens import message_tokens, once_per_message, request_tokens
@@ -100,7 +99,7 @@ class Compaction:
         excess = request_tokens(_shortened(request, cut)) - target
         starts = [n for n, message in enumerate(messages) if message.role == "assistant"]
         # The last exchange stays, since the model has yet to answer its results.
-        last = len(messages) if _is_prompt(messages[-1]) else max(starts, default=1)
+        last = len(messages) if messages[-1].written_by_user else max(starts, default=1)
         for n in range(max(cut.cleared, cut.dropped), 0 if self._summariser else last):
             if excess > 0:
                 excess -= message_tokens(messages[n]) - message_tokens(_cleared(messages[n]))
@@ -191,10 +190,6 @@ def _proof(messages: Sequence[Message], cut: _Cut) -> list[int]:
     ]
 
 
-def _is_prompt(message: Message) -> bool:
-    return message.written_by_user
-
-
 def _cleared(message: Message) -> Message:
     return _without_results(message) or message
 
@@ -220,14 +215,24 @@ def _kept(messages: Sequence[Message], cut: _Cut) -> list[Message]:
     return kept
 
 
+def _latest_task(messages: Sequence[Message]) -> list[Part]:
+    """The last prompt, with any that the user wrote since the answer before it, as in steering."""
+    prompts: list[Message] = []
+    for message in reversed(messages):
+        if message.written_by_user:
+            prompts.append(message)
+        elif prompts and message.role == "assistant" and not message.tool_calls:
+            break
+    return [part for message in reversed(prompts) for part in message.content]
+
+
 def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
     if cut == _Cut():
         return request
     first = request.messages[0]
-    if gone := request.messages[cut.dropped - 1 : 0 : -1]:
-        latest = takewhile(_is_prompt, dropwhile(lambda m: not _is_prompt(m), gone))
-        prompt = [part for message in reversed(list(latest)) for part in message.content]
-        content = (*first.content, TextPart(text=cut.note), *prompt)
+    if cut.dropped > 1:
+        task = _latest_task(request.messages[1 : cut.dropped])
+        content = (*first.content, TextPart(text=cut.note), *task)
         first = Message(role="user", content=content, generated=True)
     return request.model_copy(update={"messages": (first, *_kept(request.messages, cut))})
 

@@ -233,7 +233,7 @@ class LocalRuntime:
         for client in (
             self._active.setup.client.members() if self.family.ledger.needs_prices else ()
         ):
-            trial = Usage(input_tokens=1, output_tokens=1)
+            trial = Usage(input_tokens=1, output_tokens=1, host=client.host)
             price = self._active.hooks.estimate_cost(client.name, client.model, trial)
             if not client.reports_cost and price is None:
                 raise ConfigurationError(NO_PRICE.format(f"{client.name}:{client.model}"))

@@ -110,6 +110,7 @@ class Client(ABC):
 
     Attributes:
         hosted_tools: The kinds of hosted tool that it runs.
+        host: The server that it calls, if that is not the provider's own and so has other prices.
         reports_cost: Whether its replies carry `usage.cost_usd`.
         offline: Whether it answers from a script or a recording, and calls no model.
     """
@@ -117,6 +118,7 @@ class Client(ABC):
     name: str
     model: str
     hosted_tools: frozenset[str] = frozenset()
+    host: str | None = None
     reports_cost = False
     offline = False
 

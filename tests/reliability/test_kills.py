@@ -16,7 +16,7 @@ from scenes import chat_env, results
 
 from agentloop.transcript import OUTCOME_UNKNOWN, final_text
 
-from . import shop
+from . import shop, world
 
 
 def work(command, env, log, random):
@@ -94,3 +94,55 @@ def test_killed_workers_lose_nothing_and_repeat_nothing(server, tmp_path, wanted
         if kills == wanted:
             break
     print(f"{kills} kills, {4 * (batch + 1)} conversations, outcomes of calls: {dict(figures)}")
+
+
+def tree(transcript):
+    yield transcript
+    for runs in transcript.sub_agents.values():
+        for run in runs:
+            yield from tree(run)
+
+
+def check_tree(store, log, earlier):
+    """Every effect is on record, in the conversation or in a sub-agent's, and none was repeated."""
+    stored = {info.id: store.load(info.id) for info in store.conversations()}
+    effects = Counter(tuple(json.loads(line)) for line in log.read_text().splitlines())
+    for (seed, name, call_id, cents), times in effects.items():
+        runs = list(tree(stored[str(seed)]))
+        known = {r.call_id for run in runs for r in results(run)}
+        assert call_id in known.union(*(run.started_calls for run in runs))
+        assert times == 1 or name in world.REPEATABLE
+        assert name != "refund" or (call_id[-1], cents) in (("0", 900), ("2", 5))
+    for name, before in earlier.items():
+        kept = [part for run in tree(stored[name]) for part in parts(run)]
+        assert all(part in kept for run in tree(before) for part in parts(run))
+        assert stored[name].charges[: len(before.charges)] == before.charges
+    return stored
+
+
+@pytest.mark.parametrize(
+    "wanted", [3, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
+)
+def test_kills_with_sub_agents_approvals_and_compaction(tmp_path, wanted):
+    random, kills, figures = Random(0), 0, Counter()
+    for batch in count():
+        path, log = tmp_path / f"{batch}.db", tmp_path / f"{batch}.log"
+        log.touch()
+        seeds = [str(4 * batch + number) for number in range(4)]
+        command, stored = [sys.executable, world.__file__, path, log, *seeds], {}
+        with SQLiteStore(path) as store:
+            while kills < wanted and work(command, os.environ, log, random):
+                kills += 1
+                stored = check_tree(store, log, stored)
+            subprocess.run(command, check=True)
+            stored = check_tree(store, log, stored)
+            assert [info.status for info in store.conversations()] == ["completed"] * 4
+        for transcript in stored.values():
+            figures["sub-agents"] += len(transcript.sub_agents)
+            figures["compacted"] += "compaction" in transcript.notes
+            # A sub-agent goes on where it was, so its outcome is never unknown.
+            assert not any(r.is_error for r in results(transcript) if r.tool_name == "helper")
+        if kills == wanted:
+            break
+    assert figures["sub-agents"]
+    print(f"{kills} kills, {4 * (batch + 1)} conversations: {dict(figures)}")

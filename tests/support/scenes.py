@@ -1,6 +1,8 @@
 """Small tools, hooks and replies that many tests share."""
 
-from agentloop import Agent, hookimpl
+import pytest
+
+from agentloop import Agent, ApprovalRequired, Transcript, hookimpl
 from agentloop.provider import ModelResponse, StopReason, Usage
 from agentloop.transcript import TextPart
 
@@ -41,3 +43,18 @@ class Summaries(list):
     @hookimpl
     def on_conversation_end(self, summary):
         self.append(summary)
+
+
+def hook(**methods):
+    """An object with these functions as its hooks."""
+    return type("Hook", (), {name: staticmethod(hookimpl(f)) for name, f in methods.items()})()
+
+
+def saved(transcript):
+    return Transcript.model_validate_json(transcript.model_dump_json())
+
+
+def pause(mode, agent, start="Go", **options):
+    with pytest.raises(ApprovalRequired) as caught:
+        mode.run(agent, start, **options)
+    return caught.value

@@ -1,0 +1,227 @@
+"""Guards on calls and on content: what they see, what they cover, and that they fail closed."""
+
+import json
+import logging
+
+import pytest
+from agentloop_openai.testing import chat_reply
+from agentloop_sqlite import SQLiteStore
+from scenes import Summaries, add, chat_agent, chat_env, hook, pause, results, saved
+
+from agentloop import (
+    Agent,
+    Allow,
+    Ask,
+    Compaction,
+    Deny,
+    Settings,
+    build_client,
+    events,
+    tool,
+)
+from agentloop.errors import Blocked, ConfigurationError
+from agentloop.eventlog import JsonLinesLog
+from agentloop.testing import FakeClient, Recorder, Replay, call
+from agentloop.transcript import Message, TextPart
+
+CANARY = "123-45-6789"
+
+
+def redacted(value):
+    return type(value).model_validate_json(value.model_dump_json().replace(CANARY, "[ssn]"))
+
+
+def purge(table: str, deps: list, dry_run: bool = True) -> str:
+    deps.append((table, dry_run))
+    return "purged"
+
+
+def test_a_pause_holds_without_the_hook_that_asked_and_without_the_tool(mode):
+    ran, first, second = [], call("purge", table="a"), call("purge", table="b")
+    agent = Agent([purge], client=FakeClient([first, second], "Done."), deps=ran)
+    transcript = saved(pause(mode, agent, hooks=[hook(before_tool=lambda: Ask())]).transcript)
+    assert pause(mode, agent.replace(tools=[]), transcript).calls == (first, second)
+    assert pause(mode, agent, transcript, decisions={first.id: True}).calls == (second,)
+    assert ran == [("a", True)]
+
+
+def test_guards_and_people_see_arguments_as_the_tool_gets_them(mode):
+    seen = []
+    guard = hook(before_tool=lambda call: seen.append(call.arguments) or Ask())
+    calls = [call("purge", table="a", dry_run="false"), call("purge", table="b")]
+    waiting = pause(mode, Agent([purge], client=FakeClient(calls), hooks=[guard], deps=[])).calls
+    assert seen == [{"table": "a", "dry_run": False}, {"table": "b", "dry_run": True}]
+    assert waiting[0].arguments == seen[0]
+
+
+def test_a_change_in_place_alters_neither_the_call_nor_its_record(mode, caplog):
+    ran, guard = [], hook(before_tool=lambda call: call.arguments.update(table="other"))
+    client = FakeClient(call("purge", table="a"), "Done.")
+    transcript = mode.run(Agent([purge], client=client, hooks=[guard], deps=ran)).transcript
+    assert (ran, transcript.messages[1].tool_calls[0].arguments) == ([("a", True)], {"table": "a"})
+    assert "Allow(arguments=" in caplog.text
+
+
+def test_an_edit_is_judged_by_every_guard_and_the_model_is_told(mode):
+    def only_a(call):
+        return None if call.arguments["table"] in ("a", "A") else Deny("Not that one.")
+
+    def shout(call):
+        return Allow(arguments={"table": call.arguments["table"].upper().replace("B", "users")})
+
+    ran, client = [], FakeClient([call("purge", table="a"), call("purge", table="b")], "Done.")
+    hooks = [hook(before_tool=only_a), hook(before_tool=shout)]
+    done, denied = results(
+        mode.run(Agent([purge], client=client, hooks=hooks, deps=ran)).transcript
+    )
+    assert ran == [("A", True)]
+    assert (
+        done.content
+        == '[The arguments were changed before the call ran, to: {"table": "A"}]\npurged'
+    )
+    assert "Not that one." in denied.content
+
+
+def test_guards_that_never_agree_deny(mode):
+    grow = hook(before_tool=lambda call: Allow(arguments={"table": call.arguments["table"] + "x"}))
+    ran, client = [], FakeClient(call("purge", table="a"), "Done.")
+    (result,) = results(mode.run(Agent([purge], client=client, hooks=[grow], deps=ran)).transcript)
+    assert (ran, "kept changing" in result.content) == ([], True)
+
+
+def test_a_reviewers_edit_is_validated_and_guarded(mode):
+    ran, wanted = [], call("purge", table="a")
+    guard = hook(before_tool=lambda call: Deny("No.") if call.arguments["table"] == "z" else Ask())
+    agent = Agent([purge], client=FakeClient(wanted, "Done.", "Done."), hooks=[guard], deps=ran)
+    transcript = pause(mode, agent).transcript
+    with pytest.raises(ConfigurationError, match="dry_run"):
+        mode.run(
+            agent, transcript, decisions={wanted.id: Allow(arguments={"table": "b", "dry_run": 7})}
+        )
+    assert transcript.waiting_calls() == [wanted]
+    for table in "zb":
+        mode.run(agent, saved(transcript), decisions={wanted.id: Allow(arguments={"table": table})})
+    assert ran == [("b", True)]
+
+
+def test_a_tool_that_was_not_offered_is_neither_run_nor_named(mode):
+    hide = hook(
+        prepare_request=lambda request: request.model_copy(update={"tools": request.tools[:1]})
+    )
+    ran, waits = [], call("add", a=1, b=1)
+    client = FakeClient([call("typo"), waits, call("purge", table="a")], "Done.")
+    agent = Agent([tool(add, needs_approval=True), purge], client=client, deps=ran)
+    transcript = saved(pause(mode, agent, hooks=[hide]).transcript)
+    mode.run(agent, transcript, decisions={waits.id: True})
+    assert (ran, results(transcript)[0].content.endswith("The tools are: add.")) == ([], True)
+
+
+def test_a_runs_guards_cover_its_sub_agents_with_its_deps(mode):
+    ran, seen = [], []
+    inner = Agent(
+        [purge], name="inner", deps=ran, client=FakeClient(call("purge", table="a"), CANARY)
+    )
+
+    def before_tool(call, deps):
+        seen.append((call.tool_name, deps))
+        return Deny() if call.tool_name == "purge" else None
+
+    guard = hook(before_tool=before_tool, after_response=lambda response: redacted(response))
+    lead = Agent([inner.as_tool("Helps.")], client=FakeClient(call("inner", task="t"), "Done."))
+    result = mode.run(lead, hooks=[guard], deps="ada")
+    assert (ran, seen) == ([], [("inner", "ada"), ("purge", "ada")])
+    assert CANARY not in result.transcript.model_dump_json()
+
+
+def test_what_guards_remove_is_found_nowhere(mode, server, tmp_path, caplog):
+    async def after_tool(result):
+        return redacted(result)
+
+    def lookup() -> str:
+        return f"{CANARY} {'lorem ' * 900}"
+
+    caplog.set_level(logging.DEBUG, "agentloop")
+    guard = hook(
+        before_prompt=lambda message: redacted(message),
+        after_response=lambda response: redacted(response),
+        after_tool=after_tool,
+    )
+    leaky = [chat_reply(f"It is {CANARY}.", call("lookup")) for _ in range(3)]
+    server.add(*leaky, chat_reply(CANARY[:5], CANARY[5:]))
+    scribe, seen = FakeClient(*["Summary."] * 5), []
+    hooks = [guard, JsonLinesLog(tmp_path / "log.jsonl", redact=str), "logging"]
+    hooks.append(Compaction(2000, summariser=Agent(client=scribe)))
+    with (
+        SQLiteStore(tmp_path / "a.db") as store,
+        Recorder(build_client(Settings.from_env(chat_env(server))), tmp_path / "r.json") as client,
+    ):
+        agent = Agent([lookup], client=client, hooks=hooks, store=store)
+        result = mode.run(agent, f"Mine is {CANARY}.", events=seen)
+        files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert (result.text, bool(scribe.requests)) == ("[ssn]", True)
+    sent = [request.body for request in server.requests]
+    assert CANARY not in repr([files, sent, scribe.requests, seen, caplog.text])
+    assert CANARY not in result.transcript.model_dump_json()
+    deltas = [event.text for event in seen if isinstance(event, events.TextDelta)]
+    assert deltas == (["It is [ssn]."] * 3 + ["[ssn]"] if mode.streamed else [])
+
+
+def test_the_summariser_reads_what_later_request_hooks_leave(mode):
+    scribe = FakeClient(*["Summary."] * 9)
+    lookup = tool(lambda: f"{CANARY} {'lorem ' * 900}", name="lookup")
+    client = FakeClient(*[call("lookup") for _ in range(4)], "Done.")
+    agent = Agent([lookup], client=client, hooks=[Compaction(2000, Agent(client=scribe))])
+    mode.run(agent, hooks=[hook(prepare_request=lambda request: redacted(request))])
+    assert scribe.requests
+    assert CANARY not in repr(scribe.requests)
+
+
+@pytest.mark.parametrize("as_transcript", [False, True])
+@pytest.mark.parametrize("verdict", [lambda: Deny("Rude."), lambda: 1 / 0, lambda: "text"])
+def test_a_blocked_prompt_is_not_stored_or_sent_with_the_next(
+    mode, tmp_path, as_transcript, verdict
+):
+    guard = hook(before_prompt=lambda message: verdict() if "rude" in message.text else None)
+    client, summaries = FakeClient("One.", "Two."), Summaries()
+    with SQLiteStore(tmp_path / "a.db") as store:
+        agent = Agent(client=client, hooks=[guard, summaries], store=store)
+        start = mode.run(agent, "Hello", conversation_id="c").transcript
+        start.add_user_message("rude")
+        with pytest.raises(Blocked) as caught:
+            mode.run(agent, start if as_transcript else "rude", conversation_id="c")
+        caught.value.transcript.add_user_message("Sorry")
+        mode.run(agent, caught.value.transcript)
+        assert [m.text for m in store.load("c").messages] == ["Hello", "One.", "Sorry", "Two."]
+    assert [summary.status for summary in summaries] == ["completed", "blocked", "completed"]
+
+
+def test_a_blocked_reply_is_counted_runs_nothing_and_replays_as_blocked(mode, tmp_path):
+    guard, path = hook(after_response=lambda: Deny("Off topic.")), tmp_path / "r.json"
+    recorder = Recorder(FakeClient([CANARY, call("purge", table="a")]), path)
+    for make_client in (lambda: recorder, lambda: Replay(path)):
+        ran, seen = [], []
+        with pytest.raises(Blocked, match="Off topic") as caught:
+            mode.run(Agent([purge], client=make_client(), hooks=[guard], deps=ran), events=seen)
+        summary, transcript = caught.value.summary, caught.value.transcript
+        assert (summary.status, summary.usage.total_tokens, ran) == ("blocked", 15, [])
+        assert CANARY not in repr([seen, transcript, path.read_text()])
+
+
+def test_a_withheld_result_says_that_the_tool_ran(mode):
+    client = FakeClient(call("add", a=1, b=2), "Done.")
+    agent = Agent([add], client=client, hooks=[hook(after_tool=lambda: 1 / 0)])
+    (result,) = results(mode.run(agent).transcript)
+    assert (result.is_error, result.content.startswith("The tool ran")) == (True, True)
+
+
+def test_an_edited_message_loses_the_origin_that_holds_its_old_text(mode, server):
+    server.add(chat_reply(CANARY), chat_reply("Fine."))
+    with chat_agent(server) as agent:
+        transcript = mode.run(agent).transcript
+        edit = {"content": (TextPart(text="[ssn]"),)}
+        transcript.messages[1] = transcript.messages[1].model_copy(update=edit)
+        transcript.add_user_message(Message.from_prompt("Thanks.", metadata={"tab": "secret"}))
+        mode.run(agent, transcript)
+    assert CANARY not in transcript.model_dump_json()
+    assert "secret" not in json.dumps(server.requests[1].json)
+    assert transcript.messages[2].metadata == {"tab": "secret"}

@@ -1,0 +1,233 @@
+"""Sub-agents as part of their parent's conversation, and handoffs."""
+
+import asyncio
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from agentloop_sqlite import SQLiteStore
+from pydantic import BaseModel
+from scenes import Summaries, add, hook, pause, results, saved
+
+from agentloop import Agent, Allow, Deny, SpendLimit, Transcript, events, tool
+from agentloop.errors import ConfigurationError, LoopBudgetExceeded, ProviderUnavailable
+from agentloop.testing import FakeClient, call
+
+
+def pay(cents: int, deps: list) -> str:
+    deps.append(cents)
+    return "paid"
+
+
+def team(paid, clerk_replies, lead_replies, **arguments):
+    tools = [pay, tool(pay, name="refund", needs_approval=True)]
+    clerk = Agent(tools, name="clerk", client=FakeClient(*clerk_replies))
+    client = FakeClient(*lead_replies)
+    return Agent([clerk.as_tool("Pays.")], name="lead", client=client, deps=paid, **arguments)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_sub_agents_pause_stops_the_tree_and_the_decision_reaches_it(mode, tmp_path, stored):
+    paid, refund = [], call("refund", cents=900)
+    with SQLiteStore(tmp_path / "a.db") as opened:
+        store = opened if stored else None
+        first = team(paid, [call("pay", cents=1), refund], [call("clerk", task="t")], store=store)
+        paused = pause(mode, first, conversation_id="c")
+        assert paused.calls == (refund,)
+        second = team(paid, ["Refunded."], ["Done."], store=store)
+        start = Transcript() if stored else saved(paused.transcript)
+        assert pause(mode, second, start, conversation_id="c").calls == (refund,)
+        decisions = {refund.id: Allow(arguments={"cents": 5})}
+        transcript = mode.run(second, start, conversation_id="c", decisions=decisions).transcript
+    assert (paid, results(transcript)[0].content) == ([1, 5], "Refunded.")
+    assert transcript.usage.total_tokens == 5 * 15
+
+
+def test_an_invalid_edit_for_a_sub_agent_leaves_it_waiting(mode):
+    refund = call("refund", cents=900)
+    lead = team([], [refund], [call("clerk", task="t")])
+    transcript = pause(mode, lead).transcript
+    with pytest.raises(ConfigurationError, match="cents"):
+        mode.run(lead, transcript, decisions={refund.id: Allow(arguments={"cents": "some"})})
+    assert transcript.waiting_calls() == [refund]
+
+
+def test_two_sub_agents_whose_server_numbers_calls_alike_get_their_own_decisions(mode):
+    same = call("refund", cents=1).model_copy(update={"id": "call_0"})
+    paid = []
+    lead = team(paid, [same, same, "A.", "B."], [[call("clerk", task=t) for t in "ab"], "Done."])
+    paused = pause(mode, lead)
+    one, other = (each.id for each in paused.calls)
+    mode.run(lead, paused.transcript, decisions={one: True, other: False})
+    assert paid == [1]
+
+
+def test_a_sub_agent_that_meets_the_parents_limit_goes_on_where_it_was(mode):
+    paid, limit = [], SpendLimit(tokens=30)
+    lead = team(
+        paid, [call("pay", cents=1), "Paid."], [call("clerk", task="t"), "Done."], spend_limit=limit
+    )
+    with pytest.raises(LoopBudgetExceeded) as caught:
+        mode.run(lead)
+    transcript = mode.run(lead, saved(caught.value.transcript)).transcript
+    assert (paid, results(transcript)[0].content) == ([1], "Paid.")
+
+
+def test_a_sub_agent_that_meets_the_parents_deadline_goes_on_where_it_was(mode):
+    paid, over = [], threading.Event()
+    replies = [call("pay", cents=1), lambda _: over.wait(20) and "Late.", "Paid."]
+    lead = team(paid, replies, [call("clerk", task="t"), "Done."])
+    with pytest.raises(LoopBudgetExceeded) as caught:
+        mode.run(lead.replace(deadline_seconds=1))
+    over.set()
+    transcript = mode.run(lead, saved(caught.value.transcript)).transcript
+    assert (paid, results(transcript)[0].content) == ([1], "Paid.")
+
+
+def test_a_sub_agent_that_fails_after_acting_says_so(mode):
+    lead = team(
+        [], [call("pay", cents=1), ProviderUnavailable("Down.")], [call("clerk", task="t"), "Done."]
+    )
+    (result,) = results(mode.run(lead).transcript)
+    assert (result.is_error, "already called pay" in result.content) == (True, True)
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_tool_that_runs_an_agent_by_hand_pauses_only_if_it_may_run_again(mode, idempotent):
+    paid, refund = [], call("refund", cents=2)
+    replies = "First.", refund, "Second."
+    clerk = Agent(
+        [tool(pay, name="refund", needs_approval=True)], client=FakeClient(*replies), deps=paid
+    )
+    both = tool(lambda: clerk.run("one") + clerk.run("two"), name="both", idempotent=idempotent)
+    lead = Agent([both], client=FakeClient(call("both"), "Done."))
+    if idempotent:
+        transcript = mode.run(
+            lead, saved(pause(mode, lead).transcript), decisions={refund.id: True}
+        ).transcript
+        assert (paid, results(transcript)[0].content) == ([2], "First.Second.")
+    else:
+        assert (paid, "cannot be paused" in results(mode.run(lead).transcript)[0].content) == (
+            [],
+            True,
+        )
+
+
+def test_a_sub_agents_events_come_under_its_call_and_its_output_is_typed(mode):
+    class Sum(BaseModel):
+        total: int
+
+    inner = Agent([add], name="inner", client=FakeClient(call("add", a=1, b=2), '{"total": 3}'))
+    delegate, seen = call("inner", task="t"), []
+    lead = Agent(
+        [inner.as_tool("Adds.", output_type=Sum, ends_run=True)], client=FakeClient(delegate)
+    )
+    result = mode.run(lead, events=seen)
+    assert result.output == mode.run(lead, saved(result.transcript)).output == Sum(total=3)
+    inside = [each for each in seen if isinstance(each, events.SubAgentEvent)]
+    kinds = {type(each.event) for each in inside if each.call == delegate}
+    wanted = {events.ToolFinished, events.TextDelta, events.ConversationEnded}
+    assert wanted <= kinds if mode.streamed else not kinds
+
+
+@pytest.mark.parametrize("delay", [None, 0, 0.05])
+def test_a_task_that_outlives_its_tool_is_a_sub_agent_whenever_it_begins(delay):
+    async def job():
+        if delay is not None:
+            await asyncio.sleep(delay)
+        return await Agent([tool(work)], client=FakeClient(call("work"), "Done.")).arun_result("Go")
+
+    async def work() -> None:
+        await asyncio.sleep(0.1)
+
+    async def main():
+        tasks = []
+
+        async def start() -> None:
+            tasks.append(asyncio.create_task(job()))
+
+        lead = Agent(
+            [tool(start, timeout_seconds=0.05)], client=FakeClient(call("start"), "Begun.")
+        )
+        await lead.arun("Go", conversation_id="c")
+        return await tasks[0]
+
+    summary = asyncio.run(main()).summary
+    assert (summary.status, summary.parent_id) == ("completed", "c")
+
+
+def test_a_thread_pool_has_the_scope_only_if_given_the_context(mode):
+    summaries = Summaries()
+    inner = Agent(client=FakeClient("A.", "B."), hooks=[summaries])
+
+    def fan_out() -> None:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(inner.run, "Alone").result()
+            pool.submit(contextvars.copy_context().run, inner.run, "Within").result()
+
+    mode.run(Agent([fan_out], client=FakeClient(call("fan_out"), "Done.")), conversation_id="c")
+    assert [summary.parent_id for summary in summaries] == [None, "c"]
+
+
+def desk(lead_replies, billing_replies, paid):
+    triage = Agent(name="triage", system="Triage.", client=FakeClient(*lead_replies), deps=paid)
+    billing = Agent(
+        [tool(pay, needs_approval=True), triage.as_handoff("For the rest.")],
+        name="billing",
+        system="Invoices.",
+        client=FakeClient(*billing_replies, name="other"),
+    )
+    return triage.replace(tools=[billing.as_handoff("For invoices."), add])
+
+
+def test_a_handoff_lasts_through_a_pause_and_later_runs_and_can_be_handed_back(mode):
+    paid, seen, payment = [], [], call("pay", cents=3)
+    both = [call("billing"), call("add", a=1, b=1), call("billing")]
+    paused = pause(mode, desk([both], [payment], paid), events=seen)
+    assert [r.is_error for r in results(paused.transcript)] == [False, False, True]
+    assert (paused.transcript.agent, paused.summary.handoffs) == ("billing", ("billing",))
+    assert (events.HandedOff("billing", "triage") in seen) == mode.streamed
+
+    def as_billing(request):
+        assert (request.system, request.messages[0].text) == ("Invoices.", "Go")
+        return "Paid."
+
+    agent = desk([call("add", a=2, b=2), "Four."], [as_billing, call("triage")], paid)
+    transcript = mode.run(agent, saved(paused.transcript), decisions={payment.id: True}).transcript
+    transcript.add_user_message("And 2+2?")
+    assert (mode.run(agent, transcript).text, paid) == ("Four.", [3])
+    assert results(transcript)[-1].content == "4"
+
+
+def test_handoffs_stay_within_the_runs_limits_and_guards(mode):
+    paid = []
+    agent = desk(
+        [call("billing") for _ in range(9)], [call("pay", cents=1), *[call("triage")] * 9], paid
+    )
+    guard = hook(before_tool=lambda call: Deny() if call.tool_name == "pay" else None)
+    with pytest.raises(LoopBudgetExceeded) as caught:
+        mode.run(agent.replace(max_iterations=6), hooks=[guard])
+    assert (caught.value.summary.iterations, paid) == (6, [])
+    with pytest.raises(ConfigurationError, match="handed to"):
+        mode.run(Agent(client=FakeClient()), caught.value.transcript)
+
+
+def test_recover_goes_on_with_its_own_conversations_only(tmp_path):
+    class Killed(BaseException):
+        pass
+
+    with SQLiteStore(tmp_path / "a.db") as store:
+        paid = []
+        for name in ("lead", "other"):
+            lead = team(
+                paid, [call("pay", cents=1), Killed], [call("clerk", task="t")], store=store
+            )
+            with pytest.raises(Killed):
+                lead.replace(name=name).run("Go", conversation_id=name)
+        with lead.replace(name="lead").stream("Go", conversation_id="stopped") as stream:
+            stream.cancel()
+        again = team(None, ["Paid."], ["Done."], store=store)
+        outcomes = again.recover(lambda info: {"deps": paid})
+        assert {key: each.text for key, each in outcomes.items()} == {"lead": "Done."}
+        assert (paid, asyncio.run(again.arecover())) == ([1, 1], {})
