@@ -29,6 +29,7 @@ class Usage(Record):
         cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour.
         input_audio_tokens: The part of the fresh input that was audio.
         output_audio_tokens: The part of `output_tokens` that was audio.
+        output_image_tokens: The part of `output_tokens` that was generated images.
         web_searches: Those that the provider ran and bills. So are `file_searches`, and
             `code_executions`, which counts the sandbox sessions or calls that are billed.
         service_tier: In the provider's words, such as "priority", "flex" or "batch".
@@ -48,6 +49,7 @@ class Usage(Record):
     cache_write_1h_tokens: _IfReported[int] = None
     input_audio_tokens: _IfReported[int] = None
     output_audio_tokens: _IfReported[int] = None
+    output_image_tokens: _IfReported[int] = None
     web_searches: _IfReported[int] = None
     file_searches: _IfReported[int] = None
     code_executions: _IfReported[int] = None
@@ -90,6 +92,7 @@ _AMOUNTS = (
     "reasoning_tokens",
     "input_audio_tokens",
     "output_audio_tokens",
+    "output_image_tokens",
     "web_searches",
     "file_searches",
     "code_executions",

@@ -37,6 +37,7 @@ class Decoded(NamedTuple):
             are, with the call ids and arguments of `content`.
         model: As the server names it.
         state: What later requests must echo. It becomes `Origin.state`.
+        request_id: For an API that gives it in the body, and in no header.
     """
 
     content: Sequence[Part]
@@ -46,6 +47,7 @@ class Decoded(NamedTuple):
     usage: Usage
     model: str | None = None
     state: Json | None = None
+    request_id: str | None = None
 
 
 class StreamDecoder(Protocol):

@@ -74,7 +74,7 @@ def decode_reply(
                 usage=endpoint.attributed(decoded.usage),
                 model=decoded.model or codec.model,
                 provider=endpoint.provider,
-                request_id=request_id,
+                request_id=request_id or decoded.request_id,
             )
     except ProviderError as error:
         error.usage = error.usage or _reported_usage(codec, endpoint, reply)

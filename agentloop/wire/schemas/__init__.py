@@ -6,7 +6,20 @@ The arguments and typed answers in a reply are mapped back, so the loop checks t
 original. What a form cannot say as a keyword, it says in a description.
 """
 
-from agentloop.wire.schemas._rules import PLAINEST, UNPORTABLE_REGEX, SchemaRules, StrictRules
+from agentloop.wire.schemas._rules import (
+    PLAINEST,
+    UNPORTABLE_REGEX,
+    AllKeywordsBut,
+    SchemaRules,
+    StrictRules,
+)
 from agentloop.wire.schemas._strict import strict_schema
 
-__all__ = ["PLAINEST", "UNPORTABLE_REGEX", "SchemaRules", "StrictRules", "strict_schema"]
+__all__ = [
+    "PLAINEST",
+    "UNPORTABLE_REGEX",
+    "AllKeywordsBut",
+    "SchemaRules",
+    "StrictRules",
+    "strict_schema",
+]

@@ -8,6 +8,13 @@ UNPORTABLE_REGEX = r"\(\?[^:]|\\[1-9AGKQZhkpPz]|\\[ux]\{|[*+?}]\+|\[\[:"
 """Finds what engines disagree on: lookarounds, flags, named groups, backreferences and the like."""
 
 
+class AllKeywordsBut(frozenset[str]):
+    """For `refused_keywords`: all but those given, so also any that a schema's author made up."""
+
+    def __contains__(self, keyword: object) -> bool:
+        return not super().__contains__(keyword)
+
+
 class StrictRules(NamedTuple):
     """What one vendor's strict mode accepts, beyond types, objects, lists, enums and `anyOf`.
 

@@ -7,7 +7,13 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from agentloop.wire.media import COMMON_IMAGES, PDF, MediaRules
-from agentloop.wire.schemas import PLAINEST, UNPORTABLE_REGEX, SchemaRules, StrictRules
+from agentloop.wire.schemas import (
+    PLAINEST,
+    UNPORTABLE_REGEX,
+    AllKeywordsBut,
+    SchemaRules,
+    StrictRules,
+)
 
 _RASTER_IMAGES = (*COMMON_IMAGES, "image/bmp", "image/tiff", "image/heic", "image/avif")
 
@@ -73,15 +79,8 @@ class Quirks(NamedTuple):
         return self._replace(refused={*self.refused, name})
 
 
-class _AllKeywordsBut(frozenset[str]):
-    """Holds every keyword except those given, the ones that a schema's author made up included."""
-
-    def __contains__(self, keyword: object) -> bool:
-        return not super().__contains__(keyword)
-
-
 _BASICS = "type title description properties required items enum anyOf minimum maximum"
-BASIC_SCHEMAS = PLAINEST._replace(refused_keywords=_AllKeywordsBut(_BASICS.split()))
+BASIC_SCHEMAS = PLAINEST._replace(refused_keywords=AllKeywordsBut(_BASICS.split()))
 NINE_CHARACTERS = r"[A-Za-z0-9]{9}"
 # Google's stand-in for the signature of a call that Gemini did not make.
 UNSIGNED_CALL = {

@@ -76,6 +76,8 @@ def _counts(usage: Usage) -> genai_prices.Usage:
     tokens = Tokens.of(usage)
     written = tokens.written + tokens.written_for_an_hour
     output_audio = _within(usage.output_audio_tokens, tokens.output)
+    output_image = _within(usage.output_image_tokens, tokens.output - output_audio)
+    output_text = tokens.output - output_audio - output_image
     return genai_prices.Usage(
         input_tokens=tokens.fresh + tokens.read + written,
         output_tokens=tokens.output,
@@ -86,8 +88,10 @@ def _counts(usage: Usage) -> genai_prices.Usage:
         cache_audio_read_tokens=0,
         cache_audio_write_tokens=0,
         output_audio_tokens=output_audio,
-        output_reasoning_tokens=_within(usage.reasoning_tokens, tokens.output - output_audio),
+        output_image_tokens=output_image,
+        output_reasoning_tokens=_within(usage.reasoning_tokens, output_text),
         output_audio_reasoning_tokens=0,
+        output_image_reasoning_tokens=0,
         web_searches=max(usage.web_searches or 0, 0),
         storage_searches=max(usage.file_searches or 0, 0),
         code_executions=max(usage.code_executions or 0, 0),

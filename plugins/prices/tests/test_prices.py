@@ -82,6 +82,13 @@ def listed(seller, model, context=None, **usage):
         ("openai", "gpt-6.2-sol", {"service_tier": "priority"}, {"service_tier": "priority"}, {}),
         ("openai", "gpt-6.2-sol", {"file_searches": 3}, None, {"storage_searches": 3}),
         ("openai", "gpt-audio", {"input_audio_tokens": 9}, None, {"input_audio_tokens": 9}),
+        (
+            "google",
+            "gemini-2.5-flash-image",
+            {"output_image_tokens": 9},
+            None,
+            {"output_image_tokens": 9},
+        ),
     ],
 )
 def test_all_that_a_reply_reports_is_priced(seller, model, reported, context, counts):
@@ -135,7 +142,14 @@ def test_claude_costs_more_in_one_region(model, where, factor):
 def test_no_listed_model_fails_on_counts_that_contradict_each_other(count):
     from genai_prices.data import providers
 
-    parts = ("cache_read", "cache_write_1h", "reasoning", "input_audio", "output_audio")
+    parts = (
+        "cache_read",
+        "cache_write_1h",
+        "reasoning",
+        "input_audio",
+        "output_audio",
+        "output_image",
+    )
     usage = {f"{part}_tokens": count for part in parts} | {"web_searches": count}
     # One model for each combination of rates.
     shapes = {
