@@ -14,7 +14,7 @@ from agentloop.loop._plan import ToolTraits
 from agentloop.loop._run import Run
 from agentloop.record import Json
 from agentloop.tools import CheckedCall, result_of, result_of_error
-from agentloop.transcript import OUTCOME_UNKNOWN, CallState, ToolCallPart, ToolResultPart
+from agentloop.transcript import DENIED, OUTCOME_UNKNOWN, CallState, ToolCallPart, ToolResultPart
 
 MAX_EDITS = 5
 
@@ -120,7 +120,7 @@ class Review:
         return tool
 
     def _denied(self, call: ToolCallPart, denial: Deny) -> ToolResultPart:
-        reason = f"The call was denied: {denial.explanation}"
+        reason = f"{DENIED} {denial.explanation}"
         if call.id in self._started:
             reason = f"{reason} {OUTCOME_UNKNOWN}"
         return ToolResultPart.failure(call, reason)

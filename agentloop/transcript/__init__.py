@@ -36,6 +36,7 @@ from agentloop.transcript._parts import (
     media_class,
 )
 from agentloop.transcript._transcript import (
+    DENIED,
     FORMAT_VERSION,
     NEVER_RAN,
     OUTCOME_UNKNOWN,
@@ -44,6 +45,7 @@ from agentloop.transcript._transcript import (
 )
 
 __all__ = [
+    "DENIED",
     "FORMAT_VERSION",
     "NEVER_RAN",
     "OUTCOME_UNKNOWN",

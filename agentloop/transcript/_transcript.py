@@ -23,6 +23,7 @@ OUTCOME_UNKNOWN = (
     "This call started but was interrupted, so its outcome is unknown. "
     "It may have taken effect: check before you repeat it."
 )
+DENIED = "The call was denied:"
 NEVER_RAN = "This call was not run, because the user wrote a new message first."
 IN_USE = (
     "A run is using this transcript, and nothing else may change it until that run has ended. "
