@@ -10,7 +10,14 @@ from scenes import Summaries, add, hook, reply, saved
 
 from agentloop import Agent, Deny, Limiter, Transcript, current_call, events, tool
 from agentloop.client import Client
-from agentloop.errors import Blocked, LoopBudgetExceeded, RunCancelled, RunEnded, TranscriptError
+from agentloop.errors import (
+    Blocked,
+    LoopBudgetExceeded,
+    ProviderTimeout,
+    RunCancelled,
+    RunEnded,
+    TranscriptError,
+)
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import Message
 
@@ -54,7 +61,8 @@ class Stalling(Client):
     async def exchange(self, request, call):
         yield events.UsageReported(self.name, self.model, reply("x").usage)
         yield events.TextDelta("Once upon")
-        await call.waiter.sleep(300)
+        await call.sleep_until(call.deadline)
+        raise ProviderTimeout("Too late.")
 
 
 @both_kinds

@@ -46,7 +46,9 @@ def test_arguments_sent_as_an_object_are_replayed_as_text(mode, server):
     assert (result.content, replayed["arguments"]) == ("3", '{"a":1,"b":2}')
 
 
-@pytest.mark.parametrize("text", ['{"a": 1,', "[1]", '"a"', '{"a": NaN}', "{}{}", "[" * 5000])
+@pytest.mark.parametrize(
+    "text", ['{"a": 1,', "[1]", '"a"', '{"a": NaN}', '{}{"a": 1}{"a": 2}', "[" * 5000]
+)
 def test_arguments_that_are_no_json_object_run_nothing(mode, server, text):
     [result], [replayed] = play(mode, server, [ping], raw("ping", arguments=text))
     assert (result.is_error, replayed["arguments"]) == (True, "{}")
@@ -106,7 +108,7 @@ def test_any_return_value_gives_one_result_that_can_be_sent_and_saved(mode, serv
     assert [result.content for result in found] == [text for _, text in expected]
 
 
-def test_a_supplied_schema_is_sent_unchanged_and_checked(mode, server):
+def test_a_supplied_schema_is_sent_with_its_meaning_and_checked(mode, server):
     where = {"properties": {"city": {"type": "string"}}, "nullable": True}
     schema = {"type": "object", "properties": {"where": where, "n": {"type": "integer"}}}
     find = tool(lambda **arguments: arguments, name="find", parameters=schema, strict=True)
@@ -114,6 +116,7 @@ def test_a_supplied_schema_is_sent_unchanged_and_checked(mode, server):
     assert (good.content, bad.is_error) == ('{"where":null}', True)
     assert "$.n" in bad.content
     sent = server.requests[0].json["tools"][0]["function"]
+    del where["nullable"]  # it is no JSON Schema, and a schema with no type takes null anyway
     assert (sent["parameters"], sent.get("strict", False)) == (schema, False)
 
 
