@@ -221,12 +221,12 @@ class ShownDeltas:
     """Knows whether a consumer holds deltas, to take them back if their reply is not used."""
 
     def __init__(self) -> None:
-        self._shown = False
+        self.any = False
 
     def follow(self, step: Step) -> list[Step]:
         """What to pass on for a client's step: a retry first takes back its attempt's deltas."""
         if isinstance(step, Delta):
-            self._shown = True
+            self.any = True
         elif isinstance(step, RetryScheduled):
             return [*self.take_back(), step]
         elif isinstance(step, DeltasDiscarded):
@@ -235,5 +235,5 @@ class ShownDeltas:
 
     def take_back(self) -> list[DeltasDiscarded]:
         """The event that discards what was shown, if anything was."""
-        shown, self._shown = self._shown, False
+        shown, self.any = self.any, False
         return [DeltasDiscarded()] if shown else []

@@ -41,13 +41,15 @@ class _Driver(ABC):
         if not self.outbox.is_open:
             await self.advance()
 
+    @abstractmethod
+    async def see_out(self) -> None:
+        """Return when a run that is no longer attended has ended."""
+
     async def leave(self, reason: BaseException) -> None:
         """Stop the run, and wait for its end. One that was never read is still a run."""
         self.outbox.attended = False
         self.runtime.stop(reason)
-        while not self.job.done:
-            self.outbox.events.clear()
-            await self.advance()
+        await self.see_out()
         if self.job.interrupted:
             self.job.forget()
 
@@ -57,7 +59,7 @@ class _SyncDriver(_Driver):
 
     def __init__(self, run: Run, runtime: LocalRuntime) -> None:
         super().__init__(run, runtime)
-        self.outbox = runtime.family.outbox = SharedThreadOutbox()
+        self.outbox = runtime.family.outbox = SharedThreadOutbox(runtime.family.call.waiter)
         self._work: Coroutine[Any, Any, None] | None = None
         self._context, self._turn = copy_context(), RLock()
         self._watchdog = _Watchdog(runtime.deadline)
@@ -76,6 +78,8 @@ class _SyncDriver(_Driver):
                 if not self.begun:
                     self.begun = True
                     self._watchdog.watch(self)
+
+    see_out = advance
 
 
 class _Watchdog:
@@ -128,6 +132,10 @@ class _AsyncDriver(_Driver):
         self._waiter.wake()
         await self._reader.until(lambda: (outbox.is_open and outbox.events) or self.job.done)
         outbox.reader_waits = False
+
+    async def see_out(self) -> None:
+        self._start()
+        await self._reader.until(lambda: self.job.done)
 
     def _start(self) -> None:
         if not self.begun:

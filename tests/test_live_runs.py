@@ -280,3 +280,23 @@ def test_an_async_end_hook_finishes_after_a_deadline_and_by_the_close(monkeypatc
     assert (billed, "given up" in caplog.text) == (["deadline_exceeded"] * 2, False)
     asyncio.run(main(closes=False))
     assert "conversation c was given up" in caplog.text
+
+
+@pytest.mark.parametrize("reads_on", [False, True])
+@both_kinds
+def test_a_cancel_keeps_just_what_was_read_however_fast_the_reply_came(is_async, reads_on):
+    shown, streams = [], []
+
+    def react(stream, event):
+        if isinstance(event, events.TextDelta):
+            shown.append(event.text)
+            streams.append(stream)
+            stream.cancel()
+            if not reads_on:
+                raise RunCancelled
+
+    with pytest.raises(RunCancelled):
+        read(Agent(client=FakeClient(["Once ", "upon ", "a time."])), is_async, react)
+    last = streams[0].transcript.messages[-1]
+    assert (last.text, last.interrupted) == ("".join(shown), True)
+    assert streams[0].summary.usage.total_tokens == 15

@@ -97,8 +97,6 @@ class Family:
         """Pass an event from within a tool on to the readers. Any thread may call this."""
         if self.outbox:
             self.outbox.report(event)
-            if self.outbox.needs_turn:
-                self.call.waiter.wake()
         if self.above:
             self.above.forward(event)
 

@@ -6,6 +6,7 @@ here.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator
 from types import coroutine
@@ -15,12 +16,13 @@ from agentloop.errors import logger
 from agentloop.waiting import Waiter
 
 READER_GRACE_SECONDS = 1.0
+MAX_BURST_SECONDS = 0.001
 MAX_BACKLOG_BYTES = 16_000_000
 BYTES_PER_EVENT = 1_000
 ROOM_POLL_SECONDS = 0.005
 
 
-class Outbox:
+class Outbox(ABC):
     """Any thread may add to it. Its subclasses differ in how the run waits for the reader.
 
     Attributes:
@@ -64,26 +66,47 @@ class Outbox:
         while self.attended and not (self.has_room() or gives_up()):
             await waiter.sleep(ROOM_POLL_SECONDS)
 
-    @property
-    def needs_turn(self) -> bool:
-        """Whether the run must call `hand_over` for the reader to get what is here."""
-        raise NotImplementedError
+    def withdraw_text(self) -> int:
+        """Take back the text that the reader has not read, and give its length."""
+        unread = [self.events.popleft() for _ in range(len(self.events))]
+        self.events.extendleft(e for e in reversed(unread) if not isinstance(e, events.TextDelta))
+        return sum(len(event.text) for event in unread if isinstance(event, events.TextDelta))
 
-    async def hand_over(self, last: events.Event | None, deadline: float) -> None:
-        """Let the reader have its turn, after the event `last`."""
-        raise NotImplementedError
+    def is_due(self) -> bool:
+        """Whether deltas have waited so long that the run must call `hand_over`."""
+        return False
+
+    @abstractmethod
+    async def hand_over(self, deadline: float, *, required: bool = False) -> None:
+        """Let the reader catch up. Unless that is `required`, a run need not wait long for it."""
 
 
 class SharedThreadOutbox(Outbox):
-    """For a sync run, which works on its reader's thread and pauses to give that back."""
+    """For a sync run, which works on its reader's thread, and pauses to give that back.
 
-    @property
-    def needs_turn(self) -> bool:
-        return bool(self.events) and self.is_open and self.attended
+    It does so whenever it would wait anyway, so a burst of deltas costs one pause.
+    """
 
-    async def hand_over(self, last: events.Event | None, deadline: float) -> None:
-        if self.needs_turn:
+    def __init__(self, waiter: Waiter) -> None:
+        super().__init__()
+        self._waiter, self._due_at = waiter, 0.0
+        waiter.meanwhile = self._take_turns
+
+    def report(self, event: events.ToolProgress | events.SubAgentEvent) -> None:
+        super().report(event)
+        self._waiter.wake()
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    async def hand_over(self, deadline: float, *, required: bool = False) -> None:
+        await self._take_turns()
+
+    async def _take_turns(self) -> bool:
+        if has_news := bool(self.events and self.is_open and self.attended):
             await _pause()
+            self._due_at = time.monotonic() + MAX_BURST_SECONDS
+        return has_news
 
 
 @coroutine
@@ -98,8 +121,6 @@ class OwnTaskOutbox(Outbox):
         reader_waits: The reader has dealt with every event that it has taken.
     """
 
-    needs_turn = False
-
     def __init__(self, waiter: Waiter, reader: Waiter) -> None:
         super().__init__()
         self._waiter, self._reader = waiter, reader
@@ -112,11 +133,11 @@ class OwnTaskOutbox(Outbox):
             self.reader_waits = False
             self._reader.wake()
 
-    async def hand_over(self, last: events.Event | None, deadline: float) -> None:
-        if not self.is_open or isinstance(last, events.Delta | events.PartialOutput | None):
+    async def hand_over(self, deadline: float, *, required: bool = False) -> None:
+        if not self.is_open:
             return
         self._reader.wake()
-        if not isinstance(last, events.RequestPrepared | events.ToolStarted):
+        if not required:
             # Finished work is stored, and a finished run ends, even if nobody reads on.
             grace = 0.0 if self._lagging else READER_GRACE_SECONDS
             deadline = min(deadline, time.monotonic() + grace)

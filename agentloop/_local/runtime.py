@@ -27,7 +27,8 @@ from agentloop.waiting import Waiter, drive
 
 Answer = TypeVar("Answer")
 
-_STREAMED_ONLY = events.Delta | events.DeltasDiscarded | events.PartialOutput
+_STREAMED_ONLY = events.DeltasDiscarded, events.PartialOutput
+_BEFORE_SIDE_EFFECTS = events.RequestPrepared, events.ToolStarted
 
 
 class _Active(NamedTuple):
@@ -72,8 +73,10 @@ class LocalRuntime:
         self._journal.check()
 
     def _check_stop(self) -> None:
-        if self._stop:
-            raise self._stop
+        if stop := self._stop:
+            if isinstance(stop, Cancelled) and stop.requested and self.family.outbox:
+                stop.unread_characters += self.family.outbox.withdraw_text()
+            raise stop
         if self.family.above and self.family.above.scope.cancelled:
             raise Cancelled
 
@@ -102,7 +105,7 @@ class LocalRuntime:
             self.family.writer.listen(self)
         if outbox := self.family.outbox:
             outbox.is_open = True
-            await outbox.hand_over(outbox.events[-1], self.deadline)
+            await outbox.hand_over(self.deadline)
 
     async def save(self) -> None:
         await self._save(self._waiter)
@@ -113,14 +116,14 @@ class LocalRuntime:
                 await in_store(writer, writer.flush, waiter, self.deadline)
 
     async def close_inbox(self) -> bool:
-        self._journal.check()
+        self.check()
         return self._journal.close_inbox()
 
     async def close(
         self, summarise: Callable[[StoreError | None], ConversationSummary], patient: bool
     ) -> None:
         family = self.family
-        self._waiter.interrupt = self._stop = None
+        self._waiter.interrupt = self._waiter.meanwhile = self._stop = None
         try:
             if family.abandoned and not family.ended:
                 await family.wind_down()
@@ -184,9 +187,21 @@ class LocalRuntime:
         if family.ended:
             return
         if outbox:
-            await outbox.hand_over(news[-1], self.deadline)
+            required = bool(news) and isinstance(news[-1], _BEFORE_SIDE_EFFECTS)
+            await outbox.hand_over(self.deadline, required=required)
         if (above := family.above) and (reader := above.reader):
             await reader.wait_for_room(self._waiter, lambda: not above.reader)
+
+    async def show(self, delta: events.Delta | events.PartialOutput) -> None:
+        family, hooks, outbox = self.family, self._active.hooks, self.family.outbox
+        if hooks.bound and family.reader and (unfinished := hooks.watch(delta)):
+            await family.watchers.run(unfinished, self.deadline)
+        if outbox:
+            outbox.put(delta)
+            if outbox.is_due():
+                await outbox.hand_over(self.deadline)
+        if family.above:
+            family.above.forward(delta)
 
     # The active agent
 
@@ -274,17 +289,7 @@ class LocalRuntime:
         return job
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
-        outbox = self.family.outbox
-
-        def has_news() -> bool:
-            return any(job.done for job in jobs) or bool(outbox and outbox.needs_turn)
-
-        await self._waiter.until(has_news, deadline)
-        while outbox and outbox.needs_turn and self.now() < deadline:
-            await outbox.hand_over(None, deadline)
-            if any(job.done for job in jobs):
-                break
-            await self._waiter.until(has_news, deadline)
+        await self._waiter.until(lambda: any(job.done for job in jobs), deadline)
 
     def value_of(self, result: ToolResultPart) -> Any:
         """A guard's change, or a change of process, leaves only the result to read it from."""

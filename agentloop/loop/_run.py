@@ -70,10 +70,10 @@ class Run:
         self._unannounced.append(event)
 
     async def announce(self, *, save: bool = True) -> None:
-        """Tell of all that was emitted, once all that was recorded is stored."""
-        if save:
-            await self.runtime.save()
+        """Tell of all that was emitted, after storing all that was recorded."""
         if self._unannounced:
+            if save:
+                await self.runtime.save()
             events, self._unannounced = self._unannounced, []
             await self.runtime.notify(events)
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
 from agentloop.errors import StoreError
-from agentloop.events import Event, Step
+from agentloop.events import Delta, Event, PartialOutput, Step
 from agentloop.hooks import Question
 from agentloop.loop._plan import Plan
 from agentloop.provider import ModelRequest, Usage
@@ -19,11 +19,14 @@ class Cancelled(BaseException):
     """Stops a run where there is no task to cancel. No hook or client can swallow it.
 
     If someone `requested` the stop, the run's caller gets `RunCancelled` in its place.
+
+    Attributes:
+        unread_characters: Of the text that was shown, how much never reached the reader.
     """
 
     def __init__(self, requested: bool = False) -> None:
         super().__init__()
-        self.requested = requested
+        self.requested, self.unread_characters = requested, 0
 
 
 class ToolJob(Protocol):
@@ -87,7 +90,10 @@ class Runtime(Protocol):
         """Save the rest and the summary once, even if the wait ends early or is not `patient`."""
 
     async def notify(self, events: Sequence[Event]) -> None:
-        """Tell the watching hooks, whose failures are not raised, and any reader."""
+        """Tell the watching hooks, whose failures are not raised, and let any reader catch up."""
+
+    async def show(self, delta: Delta | PartialOutput) -> None:
+        """The same for a piece of a reply, which the reader may take later."""
 
     async def plan(self, agent: str | None) -> Plan:
         """What the agent of this name, or else the run's own, brings to a turn.

@@ -50,9 +50,8 @@ class Turn:
             response = await self._ask(request)
         except BaseException as error:
             self._end_attempt(error)
-            if isinstance(error, Cancelled) and error.requested and "".join(self._text).strip():
-                text = (TextPart(text="".join(self._text)),)
-                run.record(Message(role="assistant", content=text, interrupted=True))
+            if isinstance(error, Cancelled) and error.requested:
+                self._keep_what_was_read(error.unread_characters)
             if isinstance(error, LoopBudgetExceeded | Blocked) or not isinstance(error, Exception):
                 raise
             run.emit(events.ModelFailed(error))
@@ -80,6 +79,7 @@ class Turn:
         if run.tally.iterations >= run.context.iteration_limit:
             message = f"The run used all of its {run.context.iteration_limit} model calls."
             raise LoopBudgetExceeded(message, Status.ITERATION_LIMIT)
+        await run.runtime.save()  # a hook may take long, or call a model
         await run.announce()
         cut_before = run.transcript.notes.get(COMPACTION_NOTE)
         try:
@@ -103,34 +103,56 @@ class Turn:
             self.early = EarlyStarts(run, offered, self._plan.options.parallel_tools)
         self._begin_attempt()
         async with aclosing(run.runtime.ask(request)) as steps:
-            async for arrived in steps:
-                for step in self._shown.follow(arrived):
-                    if isinstance(step, ModelResponse):
-                        response = self._accept(step, request)
-                    elif isinstance(step, events.AttemptStarted):
-                        self._begin_attempt()
-                    elif isinstance(step, events.UsageReported):
-                        self._reported = step
-                    else:
-                        await self._pass_on(step)
+            async for step in steps:
+                if isinstance(step, events.Delta):
+                    self._shown.any = True
+                    if isinstance(step, events.TextDelta):
+                        self._text.append(step.text)
+                    await run.runtime.show(step)
+                    if self._partial or self.early:
+                        await self._look_into(step)
+                elif isinstance(step, ModelResponse):
+                    await self._let_reader_catch_up(step)
+                    response = self._accept(step, request)
+                else:
+                    await self._follow(step)
         if response is None:
             raise ProviderError("The client gave no response.")
         return response
 
-    async def _pass_on(self, step: events.ClientEvent) -> None:
+    async def _look_into(self, delta: events.Delta) -> None:
+        if self._partial and isinstance(delta, events.TextDelta):
+            if partial := self._partial.add(delta.text):
+                await self._run.runtime.show(partial)
+        elif self.early and isinstance(delta, events.ToolCallDelta):
+            await self.early.follow(delta)
+
+    async def _let_reader_catch_up(self, response: ModelResponse) -> None:
+        """Whoever cancels on reading a piece of this reply interrupts it, however fast it came."""
+        if self._text:
+            self._reported = events.UsageReported(response.provider, response.model, response.usage)
+            await self._run.runtime.notify(())
+            self._run.runtime.check()
+
+    async def _follow(self, step: events.Step) -> None:
         run = self._run
-        run.emit(step)
-        if isinstance(step, events.TextDelta):
-            self._text.append(step.text)
-            if self._partial and (partial := self._partial.add(step.text)):
-                run.emit(partial)
-        elif isinstance(step, events.RetryScheduled):
-            self._end_attempt(step.error)
-        elif isinstance(step, events.DeltasDiscarded):
+        if isinstance(step, events.AttemptStarted):
+            self._begin_attempt()
+        elif isinstance(step, events.UsageReported):
+            self._reported = step
+        else:
+            self.take_back()
             self._forget_text()
-        elif self.early and isinstance(step, events.ToolCallDelta):
-            await self.early.follow(step)
-        await run.announce(save=isinstance(step, events.RetryScheduled))
+            if isinstance(step, events.RetryScheduled):
+                run.emit(step)
+                self._end_attempt(step.error)
+            await run.announce()
+
+    def _keep_what_was_read(self, unread_characters: int) -> None:
+        shown = "".join(self._text)
+        if (text := shown[: max(len(shown) - unread_characters, 0)]).strip():
+            content = (TextPart(text=text),)
+            self._run.record(Message(role="assistant", content=content, interrupted=True))
 
     def _begin_attempt(self) -> None:
         run = self._run

@@ -54,10 +54,13 @@ class Journal:
                 len(mirror) != len(messages) or mirror[-1:] != messages[-1:]
             ):
                 self._undo_tampering()
+            # If Ctrl-C lands between these lines, our own entry must not count as tampering.
+            self._mirror = None
             self.transcript.apply(entry, holder=self)
             if mirror is not None:  # an entry changes no message but the last
                 unchanged = max(len(mirror) - 1, 0)
                 mirror[unchanged:] = self.transcript.messages[unchanged:]
+            self._mirror = mirror
             for follower in self.followers:
                 follower(entry)
 

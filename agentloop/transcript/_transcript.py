@@ -300,10 +300,12 @@ class Transcript(Record):
         """The message with an id. That comes from the history, so each replay gives the same."""
         if message.id is not None:
             return message
-        text, earlier = message.text, self.messages[place - 1].id if place else ""
-        marks = "".join([call.id for call in message.tool_calls])
-        digest = zlib.crc32(f"{earlier}{marks}{text}".encode(errors="replace"))
-        return message.model_copy(update={"id": f"m{place}-{digest:08x}"})
+        marks = "".join([call.id for call in message.tool_calls]) + message.text
+        return message.model_copy(update={"id": self._id_at(place, marks)})
+
+    def _id_at(self, place: int, marks: str) -> str:
+        earlier = self.messages[place - 1].id if place else ""
+        return f"m{place}-{zlib.crc32(f'{earlier}{marks}'.encode(errors='replace')):08x}"
 
     def _add_result(self, result: ToolResultPart) -> None:
         """Results keep the order of their calls, whichever arrives first."""
@@ -313,7 +315,8 @@ class Transcript(Record):
         if messages[-1].role == "assistant":
             if self.accepted == len(messages):
                 self.accepted += 1
-            messages.append(self._stamped(Message(role="user", content=(result,)), len(messages)))
+            results_id = self._id_at(len(messages), "")
+            messages.append(Message(role="user", content=(result,), id=results_id))
         else:
             order = {call.id: number for number, call in enumerate(messages[-2].tool_calls)}
             content = messages[-1].content

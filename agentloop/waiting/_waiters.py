@@ -99,10 +99,12 @@ class Waiter(ABC):
 
     Attributes:
         interrupt: If set, it is called at each `wake`, and ends the wait by raising.
+        meanwhile: If set, it is awaited before each pause, and says whether it had work to do.
     """
 
     blocking: bool
     interrupt: Callable[[], None] | None = None
+    meanwhile: Callable[[], Awaitable[bool]] | None = None
     _loop: AbstractEventLoop | None = None
 
     @abstractmethod
@@ -140,7 +142,8 @@ class Waiter(ABC):
                 self.interrupt()
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            await self._pause(min(left, 3600.0))
+            if not (self.meanwhile and await self.meanwhile()):
+                await self._pause(min(left, 3600.0))
         return True
 
     async def sleep(self, seconds: float) -> None:
@@ -233,7 +236,7 @@ class Waiter(ABC):
             while not job.done or items:
                 if not job.done and time.monotonic() >= until():
                     raise Overdue
-                if self.interrupt and not job.done:
+                if self.interrupt:
                     self.interrupt()
                 if items:
                     yield items.popleft()

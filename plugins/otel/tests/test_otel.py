@@ -213,9 +213,7 @@ def test_nothing_outlives_a_stream_that_is_abandoned(seen, abandon, count):
     agent = Agent([add], client=FakeClient(call("add", a=1, b=2), "Three"), hooks=[seen.hook])
     context = abandon(agent, count)
     gc.collect()
-    # By its eighth event the run has its answer, and has only to say so.
-    status = "completed" if count == 8 else "cancelled"
-    assert seen.ended[-1].attributes["agentloop.status"] == status
+    assert seen.ended[-1].attributes["agentloop.status"] == "cancelled"
     assert context() is None
 
 
