@@ -128,7 +128,7 @@ class Database:
         """Turn failures into `StoreError`s that say what to do."""
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, UnicodeError) as error:
             advice = _ADVICE.get(_code(error), "")
             raise StoreError(f"The store {self.path} failed: {error}. {advice}".strip()) from error
 

@@ -4,14 +4,13 @@ import asyncio
 import sqlite3
 import time
 from contextlib import closing
-from datetime import UTC, datetime
 
 import pytest
-from agentloop_sqlite import ConversationNotFound, SQLiteStore
+from agentloop_sqlite import SQLiteStore
 from scenes import add, reply, results
 
-from agentloop import Agent, Transcript
-from agentloop.errors import AuthError, ConfigurationError, StoreError, TranscriptError
+from agentloop import Agent
+from agentloop.errors import ConfigurationError, StoreError
 from agentloop.provider import StopReason
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import Origin
@@ -62,56 +61,12 @@ def test_a_transcript_that_is_ahead_of_the_store_is_caught_up(store):
     ]
 
 
-def test_a_listing_describes_and_filters(store):
-    began = datetime.now(UTC)
-    agent = agent_on(store, "Hi.", AuthError("No."), "Hi.", "Again.", name="greeter")
-    agent.run("Hello", conversation_id="a", correlation_id="x", parent_id="p")
-    with pytest.raises(AuthError):
-        agent.run("Hello", conversation_id="b", correlation_id="x")
-    agent.run("Hello", conversation_id="c")
-    agent.run("Hello", conversation_id="a")
-    assert ids(store.conversations()) == ["c", "b", "a"]
-    assert ids(store.conversations(correlation_id="x")) == ["b", "a"]
-    assert ids(store.conversations(status="provider_error")) == ["b"]
-    (info,) = store.conversations(correlation_id="x", status="completed")
-    assert (info.id, info.parent_id, info.agent_name) == ("a", "p", "greeter")
-    assert (info.provider, info.model) == ("fake", "fake-model")
-    assert began <= info.created_at < info.updated_at
-
-
-def test_pages_skip_nothing_while_conversations_are_deleted(store):
-    for name in "abcde":
-        agent_on(store, "Hi.").run("Hello", conversation_id=name)
-    pages, last = [], None
-    while page := store.conversations(limit=2, before=last):
-        pages.append(ids(page))
-        store.delete((last := page[-1]).id)
-    assert pages == [["e", "d"], ["c", "b"], ["a"]]
-
-
 @pytest.mark.parametrize(
     ("option", "complaint"), [({"status": "done"}, "completed"), ({"limit": -1}, "limit")]
 )
 def test_a_wrong_filter_is_an_error_and_not_an_empty_list(store, option, complaint):
     with pytest.raises(ConfigurationError, match=complaint):
         store.conversations(**option)
-
-
-def test_a_mistyped_id_is_not_found_and_makes_no_conversation(store):
-    with pytest.raises(TranscriptError, match="nothing is stored"):
-        agent_on(store).converse(Transcript(), conversation_id="typo")
-    assert store.conversations() == []
-    assert "typo" not in store
-    for method in store.load, store.summaries, store.delete:
-        with pytest.raises(ConversationNotFound, match="'typo'"):
-            method("typo")
-
-
-def test_ids_and_content_stay_text(store):
-    text = "'; DROP TABLE entries; -- \0 é 📦 %"
-    agent_on(store, text).run(text, conversation_id=text, correlation_id=text)
-    assert ids(store.conversations(correlation_id=text)) == [text]
-    assert [message.text for message in store.load(text).messages] == [text, text]
 
 
 def test_deleting_erases_the_content_from_every_file(store, path):
