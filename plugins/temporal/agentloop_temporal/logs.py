@@ -1,32 +1,42 @@
-"""The two append-only logs that a workflow keeps, as JSON lines.
+"""The append-only logs that a workflow keeps, as JSON lines.
 
 The journal holds the transcript's entries and each run's outcome. The event log holds what the
-watching hooks have yet to hear. Workers and clients read only the lines that they lack, so that
-nothing in a history is as long as the transcript, except once at each continue-as-new.
+watching hooks have yet to hear, and the input log those arguments of steps that can be long.
+Workers and clients read only the lines that they lack, so that nothing in a history is as long as
+the transcript, except once at each continue-as-new.
 """
 
+import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from agentloop.errors import TranscriptError
 from agentloop.events import Event
 from agentloop.hooks import WATCHERS
-from agentloop.transcript import Entry, ToolCallPart, Transcript
+from agentloop.transcript import Entry, ToolCallPart, load_entry
 from agentloop_temporal.faults import Fault
-from agentloop_temporal.records import Delta, Outcome, Suspension
+from agentloop_temporal.records import Outcome, Report, Suspension, Version1Suspension
+from agentloop_temporal.steps import Delta
+from agentloop_temporal.transfer import load
 
 # Temporal ends a history at 50 MiB, and one holds the whole journal beside its own events.
 MAX_JOURNAL_BYTES = 30_000_000
 ROOM_FOR_A_REPLY_BYTES = 1_000_000
 MAX_TAIL_BYTES = 16_000
 
-Line = Entry | Outcome | Suspension
-_LINE: TypeAdapter[Line] = TypeAdapter(Line)
+Line = Entry | Report | Outcome | Suspension | Version1Suspension
+# Each is known by its first field, which no entry begins with.
+_RECORDS: dict[str, type[Report | Outcome | Suspension | Version1Suspension]] = {
+    '{"session":': Report,
+    '{"summary":': Outcome,
+    '{"counts":': Suspension,
+    '{"tally":': Version1Suspension,
+}
 _EVENTS = {hook: kind for kind, hook in WATCHERS.items()}
 
 
@@ -74,14 +84,21 @@ def check_room(room: int, wanted: int = 0) -> None:
         )
 
 
-def apply(lines: Iterable[str | bytes], transcript: Transcript) -> Line | None:
-    """Make the changes that journal lines describe, and return the last line."""
-    line = None
-    for text in lines:
-        line = _LINE.validate_json(text)
-        if not isinstance(line, Outcome | Suspension):
-            transcript.apply(line)
-    return line
+def read_line(text: str) -> Line:
+    """One line of a journal."""
+    for beginning, kind in _RECORDS.items():
+        if text.startswith(beginning):
+            return load(kind, text)
+    return load_entry(text)
+
+
+def entries_in(lines: Iterable[str], *, except_from: str | None = None) -> Iterator[Entry]:
+    """The changes that journal lines describe, apart from those that one session reported."""
+    for line in map(read_line, lines):
+        if isinstance(line, Report):
+            yield from line.entries if line.session != except_from else ()
+        elif isinstance(line, Entry):
+            yield line
 
 
 def fingerprint(call: ToolCallPart) -> str:
@@ -98,7 +115,7 @@ def write_event(event: Event) -> bytes:
 
 def read_event(line: str | bytes) -> Event:
     """The event that a line describes."""
-    hook, facts = from_json(line)
+    hook, facts = json.loads(line)
     kind = _EVENTS[hook]
     event: Event = kind(**{name: _field(kind, name, value) for name, value in facts.items()})
     return event

@@ -1,80 +1,158 @@
-"""What clients, the workflow and workers say to each other.
+"""What clients and the workflow say to each other, and what the journal holds beside entries.
 
-These are stored in histories, which later releases replay: a new field needs a default.
+These are stored in histories, which later releases replay: a new field needs a default. Records of
+version 1 have no `version`.
 """
 
 from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import AliasChoices, ConfigDict, Field, JsonValue
 
-from agentloop.decisions import Deny
-from agentloop.loop import Ledger, SpendLimit, Tally
-from agentloop.provider import AttemptRecord, ModelResponse, OutputSchema, ToolChoice
-from agentloop.record import Record, Text
+from agentloop.decisions import Allow, Decision, Deny, Result
+from agentloop.loop import Tally
+from agentloop.provider import AttemptRecord, Usage
+from agentloop.record import Json, Record
 from agentloop.summary import (
-    ConversationContext,
     ConversationStatus,
     ConversationSummary,
+    Span,
     Spending,
     SummaryOptions,
+    TurnRecord,
 )
-from agentloop.transcript import Entry, Message, ToolResultPart
+from agentloop.transcript import Message, TaggedEntry, TextPart, ToolResultPart
 from agentloop_temporal.faults import Fault
+from agentloop_temporal.steps import ConversationConfig, Version1Spending, WorkerAssignment
 
 
-class Totals(Record):
-    """What a `Ledger` has counted."""
+class StoredDecision(Record):
+    """A denial with its `reason`, an external tool's `result`, or else an approval."""
 
-    tokens: int = 0
-    usd: float | None = None
-    unpriced: str | None = None
-    uncounted: str | None = None
-
-    @classmethod
-    def of(cls, ledger: Ledger) -> Self:
-        """Read a ledger."""
-        return cls(**{name: getattr(ledger, name) for name in cls.model_fields})
-
-    def raise_up(self, ledger: Ledger) -> None:
-        """Update another copy of the ledger. Totals only grow, so the greater is the newer."""
-        for name, value in self:
-            known = getattr(ledger, name)
-            if value is not None and (known is None or value > known):
-                setattr(ledger, name, value)
-
-
-class Brief(Record):
-    """What stays the same through a conversation. `output_is_type` if a worker must know it."""
-
-    agent: str
-    correlation_id: str | None = None
-    parent_id: str | None = None
-    output: OutputSchema | None = None
-    output_is_type: bool = False
+    reason: str | None = None
+    result: ToolResultPart | None = None
+    arguments: Json | None = None
 
 
 class Order(Record):
-    """Asks for one run."""
+    """Asks for one run, or gives its `prompt` to the run that is under way.
 
-    entries: tuple[Entry, ...] = ()
+    Attributes:
+        entries: Of the transcript that the conversation begins with.
+        unguarded: The rest of that transcript, from the first prompt that no guard has seen.
+        deps_key: For this run and later ones.
+    """
+
+    version: int = 1
+    entries: tuple[TaggedEntry, ...] = ()
+    unguarded: tuple[TaggedEntry, ...] = ()
     prompt: Message | None = None
-    decisions: dict[str, bool | Deny] = Field(default_factory=dict)
+    decisions: dict[str, bool | StoredDecision] = Field(default_factory=dict)
+    deps_key: str | None = None
+
+    def loop_decisions(self) -> dict[str, Decision]:
+        """The decisions, as the loop takes them."""
+        return {call_id: _decision(stored) for call_id, stored in self.decisions.items()}
+
+
+def _decision(stored: bool | StoredDecision) -> Decision:
+    if isinstance(stored, bool):
+        return stored
+    if result := stored.result:
+        return Result([TextPart(text=result.content), *result.media], result.is_error)
+    return Allow(arguments=stored.arguments) if stored.reason is None else Deny(stored.reason)
+
+
+class Receipt(Record):
+    """What became of an order. One that is "unknown" came as the workflow continued as new."""
+
+    state: Literal["settled", "pending", "unknown"] = "settled"
+    error: Fault | None = None
+
+
+class Report(Record):
+    """Entries that a worker's session has recorded: hooks' notes, and all that sub-agents do."""
+
+    session: str
+    entries: tuple[TaggedEntry, ...]
+
+
+class ToolOutput(Record):
+    """The result of the tool that ended a run, and its value."""
+
+    text: str
+    value: JsonValue
 
 
 class Outcome(Record):
-    """How a run ended. It has no summary if no worker could begin it."""
+    """How a run ended. It has no summary if no worker could begin it.
+
+    Attributes:
+        unguarded: Entries that the run could not take in. The next one will.
+    """
 
     summary: ConversationSummary | None
     error: Fault | None = None
     no_output: Fault | None = None
     waiting: dict[str, str] = Field(default_factory=dict)
+    tool_output: ToolOutput | None = None
+    unguarded: tuple[TaggedEntry, ...] = ()
+
+
+class RunCounts(Record):
+    """What a run has counted between two turns, when no call of a model or a tool is under way."""
+
+    began: float
+    tool_names: frozenset[str]
+    iterations: int
+    corrections: int
+    retries: int
+    model_seconds: float
+    tool_seconds: float
+    retry_wait_seconds: float
+    tool_calls: dict[str, int]
+    tool_errors: dict[str, int]
+    tool_durations: dict[str, float]
+    repeats: dict[str, int]
+    failures: list[AttemptRecord]
+    timeline: list[TurnRecord]
+    spans: list[Span]
+    warned: dict[str, int]
+    first_charge: int = 0
+    handoffs: list[str] = Field(default_factory=list)
+    compactions: int = 0
+    steering_messages: int = 0
+
+    @classmethod
+    def of(cls, tally: Tally) -> Self:
+        """Read a tally."""
+        return cls(**{name: getattr(tally, name) for name in RunCounts.model_fields})
+
+    def tally(self, options: SummaryOptions) -> Tally:
+        """A tally that goes on from here."""
+        counts = {name: getattr(self, name) for name in RunCounts.model_fields}
+        return Tally(options=options, **counts)
 
 
 class Suspension(Record):
     """What a run needs beside its transcript, to go on after continue-as-new."""
 
-    tally: Tally
-    spent: Totals
+    counts: RunCounts
+
+
+class Version1Counts(RunCounts):
+    """Version 1 stored all of its tally, which also had the run's own usage."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    usage: Usage
+    estimated_cost_usd: float | None
+
+
+class Version1Suspension(Record):
+    """The `Suspension` of a run whose transcript has no charges."""
+
+    tally: Version1Counts
+    spent: Version1Spending
 
 
 class Status(Record):
@@ -82,7 +160,7 @@ class Status(Record):
 
     Attributes:
         state: "running", or how that run ended.
-        waiting: The tool's name for the id of each call that waits for approval.
+        waiting: The tool's name for the id of each call that waits for approval or a result.
         closed: Whether it refuses further messages.
     """
 
@@ -100,37 +178,16 @@ class Position(Record):
     status: Status
     lines: int
     room: int
-
-
-class ToolFacts(Record):
-    """All that the loop asks of a tool, apart from its check."""
-
-    idempotent: bool
-    needs_approval: bool
-    parallel_safe: bool
-    timeout_seconds: float | None
-
-
-class Seat(Record):
-    """A run's place on one worker, and the agent as that worker has it, without its secrets."""
-
-    queue: str
-    session: str
-    lost_after_seconds: float
-    context: ConversationContext
-    tools: dict[str, ToolFacts]
-    hooks: tuple[str, ...]
-    max_tokens: int | None
-    tool_choice: ToolChoice | None
-    summary_options: SummaryOptions
-    spend_limit: SpendLimit | None
+    deps_key: str | None = None
 
 
 class Handover(Record):
     """Tells a workflow execution where the one before it left off."""
 
+    version: int = 1
     run_id: str
-    seat: Seat
+    assignment: WorkerAssignment = Field(validation_alias=AliasChoices("assignment", "seat"))
+    active_agent: str | None = None
     position: Position
     cancelled: bool
     receipts: dict[str, Fault | None]
@@ -139,94 +196,5 @@ class Handover(Record):
 class Start(Record):
     """The workflow's input. Its first execution also gets an `Order`."""
 
-    brief: Brief
+    config: ConversationConfig = Field(validation_alias=AliasChoices("config", "brief"))
     handover: Handover | None = None
-
-
-class Delta(Record):
-    """A log has `end` lines. `tail` holds the newest of them, unless they are long."""
-
-    end: int
-    tail: tuple[str, ...] = ()
-
-
-class Join(Record):
-    """Asks any worker to take a run.
-
-    Attributes:
-        source: The workflow execution to ask for lines that no `Delta` held.
-        context: Set if the run began on another worker.
-        heard: How many events the hooks of other workers have had.
-    """
-
-    brief: Brief
-    source: str
-    journal: Delta
-    context: ConversationContext | None
-    heard: int
-
-
-class Task(Record):
-    """The arguments of a step. Each kind of step reads those that it needs.
-
-    Attributes:
-        room: The most bytes that a tool's result may take.
-        attempts: Those of this model call that lost workers made.
-        notes: The key under which a model call posts a `Note` for each retry.
-        lines: How many lines of the journal a new execution needs.
-    """
-
-    call_id: str = ""
-    room: int = 0
-    max_tokens: int | None = None
-    tool_choice: ToolChoice | None = None
-    attempts: tuple[AttemptRecord, ...] = ()
-    notes: str = ""
-    lines: int = 0
-    error: Fault | None = None
-
-
-class Step(Record):
-    """A task, with what has changed since the last one. A tool may have less time than its run."""
-
-    session: str
-    source: str
-    journal: Delta
-    events: Delta
-    spent: Totals
-    run_seconds: float | None
-    seconds: float | None
-    task: Task
-
-
-class Note(Record):
-    """An attempt that failed and will be retried, or else the start of the next attempt."""
-
-    failed: tuple[AttemptRecord, Fault] | None = None
-
-
-class Findings(Record):
-    """What the user's validators made of the end of the transcript: they never run in a workflow.
-
-    Attributes:
-        calls: What is wrong with each call's arguments, by `fingerprint`.
-        answer: How the answer fails to fit the output type.
-    """
-
-    calls: dict[str, Text] = Field(default_factory=dict)
-    answer: Text | None = None
-
-
-class Reply(Record):
-    """What a step gives back."""
-
-    spent: Totals = Field(default_factory=Totals)
-    error: Fault | None = None
-    seat: Seat | None = None
-    findings: Findings | None = None
-    response: ModelResponse | None = None
-    estimate: float | None = None
-    result: tuple[ToolResultPart, float] | None = None
-    verdict: Deny | Literal["ask"] | None = None
-    recovered: bool = False
-    journal: tuple[str, ...] = ()

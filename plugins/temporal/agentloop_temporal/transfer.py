@@ -5,13 +5,14 @@ place. It comes out through queries, a page at a time, which leave nothing in th
 """
 
 import asyncio
+import json
 import logging
 import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowHandle
@@ -19,6 +20,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from agentloop.record import Record
+from agentloop_temporal.steps import Delta
 
 logger = logging.getLogger("agentloop.temporal")
 
@@ -38,7 +40,7 @@ _PASSING = {
 
 
 class _Reference(Record):
-    parcel: str
+    pieces_key: str = Field(validation_alias=AliasChoices("pieces_key", "parcel"))
     size: int
 
 
@@ -49,17 +51,23 @@ def pack(value: object) -> RawValue:
 
 def unpack(kind: type[M], packed: RawValue) -> M:
     """The opposite of `pack`."""
-    return kind.model_validate_json(packed.payload.data)
+    return load(kind, packed.payload.data)
 
 
-class Parcel:
-    """A value of any size, on its way to a workflow. `label` stands for it once it is posted."""
+def load(kind: type[M], text: str | bytes | bytearray) -> M:
+    """Read a record. Pydantic's own parser refuses arguments as deeply nested as a reply's."""
+    return kind.model_validate(json.loads(text))
+
+
+class ChunkedPayload:
+    """A value of any size, on its way to a workflow. `payload` stands for it once it is posted."""
 
     def __init__(self, value: BaseModel) -> None:
-        self.label, self._key, self._rest = pack(value), uuid.uuid4().hex, b""
-        self.size = len(content := self.label.payload.data)
+        self.payload, self._key, self._rest = pack(value), uuid.uuid4().hex, b""
+        self.size = len(content := self.payload.payload.data)
         if self.size > PIECE_BYTES:
-            self.label, self._rest = pack(_Reference(parcel=self._key, size=self.size)), content
+            self.payload = pack(_Reference(pieces_key=self._key, size=self.size))
+            self._rest = content
 
     async def post(self, handle: Handle) -> None:
         """Send the pieces, if there are any."""
@@ -67,23 +75,24 @@ class Parcel:
             await handle.signal("piece", args=[self._key, self._rest[start : start + PIECE_BYTES]])
 
 
-class Inbox(dict[str, bytearray]):
+class Pieces(dict[str, bytearray]):
     """The pieces that a workflow has received, by key."""
 
-    def has(self, label: RawValue) -> bool:
-        """Whether all of a parcel is here."""
-        reference = _reference(label)
-        return reference is None or len(self.get(reference.parcel, b"")) >= reference.size
+    def has(self, packed: RawValue) -> bool:
+        """Whether all of a `ChunkedPayload` is here."""
+        reference = _reference(packed)
+        return reference is None or len(self.get(reference.pieces_key, b"")) >= reference.size
 
-    def take(self, kind: type[M], label: RawValue) -> M:
-        """Open a parcel."""
-        if reference := _reference(label):
-            return kind.model_validate_json(self.pop(reference.parcel))
-        return unpack(kind, label)
+    def take(self, kind: type[M], packed: RawValue) -> M:
+        """Read a `ChunkedPayload`, and forget its pieces."""
+        if reference := _reference(packed):
+            return load(kind, self.pop(reference.pieces_key))
+        return unpack(kind, packed)
 
 
-def _reference(label: RawValue) -> _Reference | None:
-    return unpack(_Reference, label) if label.payload.data.startswith(b'{"parcel":') else None
+def _reference(packed: RawValue) -> _Reference | None:
+    is_reference = packed.payload.data.startswith((b'{"pieces_key":', b'{"parcel":'))
+    return unpack(_Reference, packed) if is_reference else None
 
 
 async def patiently(handle: Handle, ask: Callable[[], Awaitable[T]]) -> T:
@@ -109,3 +118,17 @@ async def read_lines(handle: Handle, log: str, start: int, end: int) -> list[byt
         text += page
         missing -= page.count(b"\n")
     return bytes(text).splitlines()
+
+
+async def missing_lines(handle: Handle, log: str, known: int, delta: Delta) -> list[str]:
+    """The lines of a log from number `known` on: from the delta, and before that by query."""
+    first = delta.end - len(delta.tail)
+    fetched = await read_lines(handle, log, known, first)
+    return [*(line.decode() for line in fetched), *delta.tail[max(known - first, 0) :]]
+
+
+async def read_input(handle: Handle, delta: Delta | None) -> Any:
+    """The value that `Dispatcher.input` gave this delta for."""
+    if delta is None:
+        return None
+    return json.loads((await missing_lines(handle, "inputs", delta.end - 1, delta))[0])

@@ -222,14 +222,14 @@ SCENES = {
     "retries": lambda: scene("completed", slow_down(), slow_down(), adding("a"), slow_down(), "5"),
     "retries run out": lambda: scene("provider_error", slow_down(), slow_down(), slow_down()),
     "no retry": lambda: scene("provider_error", AuthError("Bad key.", status_code=401)),
-    "an error stop": lambda: scene("provider_error", reply("Half", stop=StopReason.ERROR)),
+    "an error stop": lambda: scene("provider_error", *[reply("Half", stop=StopReason.ERROR)] * 3),
     "a client's bug": lambda: scene("error", ZeroDivisionError()),
     "a hook's bug": lambda: scene("error", hooks=[Broken()]),
     "deadline in a tool": lambda: scene(
         "deadline_exceeded", call("a", "endless"), tools=[endless], deadline_seconds=3
     ),
     "deadline in a model call": lambda: scene(
-        "deadline_exceeded", lambda _: threading.Event().wait(20), deadline_seconds=3
+        "deadline_exceeded", lambda _: threading.Event().wait(20), deadline_seconds=3, attempts=1
     ),
     "hooks that decide": lambda: scene(
         "completed", [adding("no"), adding("ask")], "5", hooks=[Rules()], then=[{"ask": True}]
@@ -290,7 +290,17 @@ async def ending(awaitable):
         if facts != ["ZeroDivisionError"]:  # a stranger's error keeps only its name
             fields = ("status", "calls", "status_code", "retry_after", "attempt_log", "retryable")
             facts += [type(error), str(error), *(getattr(error, name, None) for name in fields)]
-    return facts, ended.transcript.model_copy(deep=True), timeless(ended.summary.model_dump())
+    transcript = ended.transcript.model_copy(deep=True)
+    name_sub_agents(transcript)
+    return facts, transcript, timeless(ended.summary.model_dump())
+
+
+def name_sub_agents(transcript):
+    """Their conversations have random ids."""
+    for call_id, runs in transcript.sub_agents.items():
+        for run in runs:
+            run.identity = run.identity.model_copy(update={"conversation_id": call_id})
+            name_sub_agents(run)
 
 
 def prepared(name):
@@ -298,7 +308,8 @@ def prepared(name):
     client, heard = FakeClient(*replies), Heard()
     arguments = {"summary_options": SummaryOptions(timeline=True), **arguments}
     arguments["hooks"] = [heard, *arguments.get("hooks", ())]
-    agent = Agent(tools, client=Retrying(client), name="agent", **arguments)
+    retrying = Retrying(client, arguments.pop("attempts", 3), first_wait_seconds=0)
+    agent = Agent(tools, client=retrying, name="agent", **arguments)
     return status, agent, inputs, output_type, (client.requests, heard)
 
 

@@ -16,7 +16,7 @@ from temporalio.workflow import NondeterminismError
 
 from agentloop import Agent, ApprovalRequired, Deny, hookimpl, tool
 from agentloop.errors import ContextLengthExceeded, RateLimited
-from agentloop.loop import _batch as batch
+from agentloop.loop._batch import Batch
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient, call
 
@@ -82,6 +82,6 @@ async def test_a_stored_history_replays(file):
 
 
 async def test_a_change_to_the_order_of_the_loops_steps_is_caught(monkeypatch):
-    monkeypatch.setattr(batch, "MAX_PARALLEL_TOOLS", 1)
+    monkeypatch.setattr(Batch, "_has_room_for", lambda batch, tool: not batch._running)
     with pytest.raises(NondeterminismError):
         await replay(STORED[0].read_text())

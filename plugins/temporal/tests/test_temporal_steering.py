@@ -68,7 +68,7 @@ async def test_a_run_can_be_watched_cancelled_and_resumed(fleet):
         assert (status.state, status.tool_calls, status.spent.tokens) == ("running", {"add": 1}, 15)
         assert [each.content for each in results(await conversation.transcript())] == ["2"]
         with pytest.raises(ConversationBusy):
-            await conversation.send("Hurry")
+            await conversation.resume()
 
         await conversation.cancel()
         with pytest.raises(RunCancelled) as caught:
@@ -116,17 +116,16 @@ async def test_many_may_wait_for_one_result_and_give_up_waiting(fleet):
         assert {result.text for result in await waiting} == {"Over."}
 
 
-async def test_of_messages_sent_at_once_one_is_taken_and_the_others_are_refused(fleet):
-    async with fleet.serving(Slow().agent("Hello.", call("work"))) as conversations:
+async def test_of_messages_sent_at_once_one_begins_a_run_and_the_others_steer_it(fleet):
+    slow = Slow()
+    async with fleet.serving(slow.agent("Hello.", call("work"), "Over.")) as conversations:
         await (conversation := await conversations.start("a", "Go")).result()
-        sent = await asyncio.gather(*map(conversation.send, "abcde"), return_exceptions=True)
-        assert sorted(type(each).__name__ for each in sent) == ["ConversationBusy"] * 4 + [
-            "NoneType"
-        ]
-        await conversation.cancel()
-        with pytest.raises(RunCancelled) as caught:
-            await conversation.result()
-    assert caught.value.transcript.messages[2].text == "abcde"[sent.index(None)]
+        await asyncio.gather(*map(conversation.send, "abcde"))
+        slow.release.set()
+        result = await conversation.result()
+    prompts = [message.text for message in result.transcript.messages if message.written_by_user]
+    assert sorted(prompts) == ["Go", *"abcde"]
+    assert (result.text, result.summary.steering_messages) == ("Over.", 4)
 
 
 async def test_closing_waits_for_approval_and_the_result_stays_readable(fleet):
