@@ -49,6 +49,7 @@ nav:
       - providers.md
       - guides/anthropic.md
       - guides/openai.md
+      - guides/gemini.md
       - guides/openrouter.md
       - guides/vllm.md
       - guides/compatible.md

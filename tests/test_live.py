@@ -23,6 +23,7 @@ SETUPS = {
     # GPT-6 models take tools on Responses only.
     "openai-chat": ("OPENAI_API_KEY", {"OPENAI_API": "completions", "OPENAI_MODEL": "gpt-5.4"}),
     "openrouter": ("OPENROUTER_API_KEY", {}),
+    "gemini": ("GEMINI_API_KEY", {}),
     "compatible": ("COMPATIBLE_BASE_URL", {}),
     "vllm": ("VLLM_BASE_URL", {}),
     "modal": ("MODAL_ENDPOINT_URL", {}),
@@ -66,7 +67,7 @@ def test_a_typed_result_follows_a_tool_call(setup):
         assert agent.run_result(ASK, output_type=Locker).output == Locker(code=48213)
 
 
-@pytest.mark.parametrize("setup", ["anthropic", "openai", "openai-chat", "openrouter"])
+@pytest.mark.parametrize("setup", ["anthropic", "openai", "openai-chat", "openrouter", "gemini"])
 def test_an_image_in_a_result_is_seen(setup):
     def photograph() -> ImagePart:
         """Take a photograph of the wall."""
@@ -85,7 +86,7 @@ def test_a_conversation_goes_on_under_a_new_system_prompt(setup):
         assert "97560" in agent.run_result(transcript).text
 
 
-@pytest.mark.parametrize(("first", "second"), list(permutations(list(SETUPS)[:4], 2)))
+@pytest.mark.parametrize(("first", "second"), list(permutations(list(SETUPS)[:5], 2)))
 def test_a_saved_conversation_moves_to_another_api(first, second):
     with agent_for(first, [locker_code]) as one, agent_for(second, [locker_code]) as other:
         saved = one.run_result(ASK).transcript.model_dump_json()
@@ -94,7 +95,7 @@ def test_a_saved_conversation_moves_to_another_api(first, second):
         assert "48213" in other.run_result(transcript).text
 
 
-@pytest.mark.parametrize("setup", ["anthropic", "openai", "openrouter"])
+@pytest.mark.parametrize("setup", ["anthropic", "openai", "openrouter", "gemini"])
 @pytest.mark.parametrize(
     ("hosted", "prompt"),
     [
@@ -115,7 +116,7 @@ def test_a_hosted_tool_leaves_its_trace(setup, hosted, prompt):
     assert transcript.messages[-1].text
 
 
-@pytest.mark.parametrize("setup", ["anthropic", "openai", "openrouter"])
+@pytest.mark.parametrize("setup", ["anthropic", "openai", "openrouter", "gemini"])
 def test_a_wrong_key_is_an_auth_error(setup):
     with agent_for(setup, env={SETUPS[setup][0]: "wrong-key"}) as agent, pytest.raises(AuthError):
         agent.run("Hello")

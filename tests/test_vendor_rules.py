@@ -24,6 +24,8 @@ def holding(field, name="a"):
         (rules.check_openai, holding({**TEXT, "pattern": "(?!x)"}), True),
         (rules.check_openai, holding({"type": "object"}), True),
         (rules.check_gemini, holding(TEXT), False),
+        (rules.check_gemini_json, holding({"const": "a"}), False),
+        (rules.check_gemini_json, holding({"$ref": "#"}), False),
         (rules.check_kimi, holding({**TEXT, "anyOf": [{"const": "a"}]}), False),
     ],
 )

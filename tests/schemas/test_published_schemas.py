@@ -5,6 +5,7 @@ import json
 import pytest
 import vendor_rules as rules
 from agentloop_anthropic.testing import messages_reply
+from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
 
 from agentloop import Settings, build_client
@@ -33,6 +34,7 @@ TARGETS = {
         chat_reply,
         {"COMPATIBLE_BASE_URL": "https://api.moonshot.ai/v1"},
     ),
+    "gemini:gemini-4-hydrogen": (rules.check_gemini_json, gemini_reply, {}),
     "vllm:qwen3": (rules.check_openai, chat_reply, {"VLLM_BASE_URL": "http://127.0.0.1:8000"}),
 }
 WITHOUT_STRICT_MODE = ("compatible:gemini-3.8-flash", "compatible:kimi-k3")
@@ -40,7 +42,9 @@ WITHOUT_STRICT_MODE = ("compatible:gemini-3.8-flash", "compatible:kimi-k3")
 
 def offered(body):
     """The name, schema and strictness of each tool in a request of any API."""
-    for envelope in body["tools"]:
+    for each in body["tools"][0].get("functionDeclarations", ()):
+        yield each["name"], each["parametersJsonSchema"], "VALIDATED" in str(body.get("toolConfig"))
+    for envelope in () if "contents" in body else body["tools"]:
         each = envelope.get("function", envelope)
         yield each["name"], each.get("input_schema") or each["parameters"], bool(each.get("strict"))
 

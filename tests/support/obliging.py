@@ -1,11 +1,12 @@
 """A scripted model for the manual's code: it calls the first tool once, and then answers.
 
-It speaks all three APIs, and makes up arguments and typed answers from their schemas.
+It speaks each API, and makes up arguments and typed answers from their schemas.
 """
 
 import json
 
 from agentloop_anthropic.testing import messages_reply
+from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
 
 from agentloop.testing import call
@@ -32,7 +33,14 @@ def output_schema(body):
     return holder.get("format", chat).get("schema")
 
 
+def answer_as_gemini(request):
+    schema = request.json.get("generationConfig", {}).get("responseJsonSchema")
+    return gemini_reply(json.dumps(sample(schema, schema)) if schema else "7")(request)
+
+
 def answer(request):
+    if "contents" in request.json:
+        return answer_as_gemini(request)
     body, reply = request.json, REPLIES[request.path.partition("?")[0].rpartition("/")[2]]
     tools = [each.get("function", each) for each in body.get("tools", ())]
     tools = [(t["name"], s) for t in tools if (s := t.get("parameters") or t.get("input_schema"))]
@@ -53,4 +61,5 @@ def variables(url):
     for name in ("OPENAI", "OPENROUTER", "COMPATIBLE", "VLLM", "ANTHROPIC"):
         env[f"{name}_API_KEY"] = "scripted-key"
         env[f"{name}_BASE_URL"] = url if name == "ANTHROPIC" else f"{url}/v1"
+    env |= {"GEMINI_API_KEY": "scripted-key", "GEMINI_BASE_URL": url}
     return env | {"COMPATIBLE_MODEL": "scripted", "VLLM_MODEL": "scripted"}

@@ -1,5 +1,6 @@
 """Servers that play each API, and refuse what the real one is documented to refuse."""
 
+import base64
 import json
 import re
 import zlib
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import vendor_rules
 from agentloop_anthropic.testing import hosted_blocks
+from agentloop_gemini.testing import gemini_error, gemini_reply
 from vendor_rules import require
 
 from agentloop import Agent, HostedTool, Settings, Transcript, build_client
@@ -254,6 +256,66 @@ class OpenRouter(Chat):
         return {**reply, "usage": {"server_tool_use_details": searches}}
 
 
+class Gemini(Api):
+    FILES = ("image/png", "image/jpeg", "application/pdf", "audio/wav")
+
+    def __call__(self, request):
+        model = re.search(r"models/(.*):", request.path)[1]
+        try:
+            self.check(request.json, model)
+        except ValueError as broken:
+            return gemini_error(400, str(broken))
+        return self.answer(request.json, model)(request)
+
+    def check(self, body, model):
+        waiting, role, is_old = [], "model", "2.5" in model
+        for turn in body["contents"]:
+            parts = turn["parts"]
+            require(parts and {"text": ""} not in parts, "a turn or a text is empty")
+            calls = [part for part in parts if "functionCall" in part]
+            results = [part["functionResponse"] for part in parts if "functionResponse" in part]
+            require(
+                [(r["id"], r["name"]) for r in results] == waiting, "each call needs its result"
+            )
+            require(len(results) in (0, len(parts)), "results must be alone in their turn")
+            require(not calls or role == "user", "a call must follow a user's turn")
+            require(is_old or not calls or "thoughtSignature" in calls[0], "a call is not signed")
+            inside = [part for result in results for part in result.get("parts", ())]
+            require(not (is_old and inside), "this model takes no files in a result")
+            for part in (*parts, *inside):
+                self.check_part(part, model)
+            waiting = [(c["functionCall"]["id"], c["functionCall"]["name"]) for c in calls]
+            role = turn["role"]
+        require(role == "user", "the last turn must be the user's")
+
+    def check_part(self, part, model):
+        if signature := part.get("thoughtSignature"):
+            signers = model.encode(), b"skip_thought_signature_validator"
+            require(base64.b64decode(signature) in signers, "a signature is corrupted")
+        if call := part.get("functionCall"):
+            require(re.fullmatch(r"[A-Za-z_][\w.:-]{0,127}", call["name"], re.A), "illegal name")
+        if file := part.get("inlineData"):
+            require(file["mimeType"] in self.FILES, f"Unsupported MIME type: {file['mimeType']}")
+            base64.b64decode(file["data"], validate=True)
+        if file := part.get("fileData"):
+            require(file["fileUri"].startswith("http") and file["mimeType"], "Invalid file URI")
+
+    def answer(self, body, model):
+        turn, metadata = self.turn, {}
+        parts = [{"text": mark("thought"), "thought": True}] * turn.thinks
+        parts += [{"text": mark("kept")}] * turn.says
+        calls = [
+            {"functionCall": {"id": call_id, "name": name, "args": {"gives": gives}}}
+            for call_id, name, gives in turn.calls
+        ]
+        for part in calls[:1] or parts[-1:]:
+            part["thoughtSignature"] = base64.b64encode(model.encode()).decode()
+        if turn.search and turn.says:
+            chunks = [{"web": {"uri": f"https://{mark('found')}.example"}}]
+            metadata["groundingMetadata"] = {"webSearchQueries": ["a"], "groundingChunks": chunks}
+        return gemini_reply(*parts, *calls, **metadata)
+
+
 TARGETS = {
     "anthropic:claude-sonnet-5-6": (Messages, {}),
     "anthropic:claude-opus-5-6": (Messages, {}),
@@ -261,6 +323,8 @@ TARGETS = {
     "openai:gpt-5.4": (Chat, {"OPENAI_API": "completions"}),
     "openrouter:anthropic/claude-sonnet-5.6": (OpenRouter, {}),
     "compatible:local-model": (Chat, {}),
+    "gemini:gemini-4-hydrogen": (Gemini, {}),
+    "gemini:gemini-2.5-flash": (Gemini, {"GOOGLE_GENAI_USE_VERTEXAI": "true"}),
 }
 
 

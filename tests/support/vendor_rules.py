@@ -108,6 +108,32 @@ def check_gemini(name, schema, strict):
             require(re.fullmatch(r"[A-Za-z_]\w{0,63}", key, re.ASCII), f"illegal property {key!r}")
 
 
+def check_gemini_json(name, schema, strict):
+    """The JSON Schema that generateContent reads."""
+    require(re.fullmatch(r"[A-Za-z_][\w.:-]{0,127}", name, re.ASCII), "illegal name")
+    check_any_tool("name", schema)
+    known = BASICS - {"const"} | {"format", "prefixItems", "minItems", "maxItems", "oneOf"}
+    known |= {"minimum", "maximum", "$id", "$anchor"}
+    for node, _ in subschemas(schema):
+        require(node.keys() <= known, f"unknown name {sorted(node.keys() - known)}")
+        require("$ref" not in node or all(k[0] == "$" for k in node), "keywords beside $ref")
+        require({type(v) for v in node.get("enum", ())} <= {str, int, float}, "an odd enum")
+        require(set(node.get("required", ())) <= set(node.get("properties", ())), "not defined")
+        for key in node.get("properties", ()):
+            require(re.fullmatch(r"[A-Za-z_]\w{0,63}", key, re.ASCII), f"illegal property {key!r}")
+    check_cycles(schema, schema, ("#",))
+
+
+def check_cycles(node, root, within):
+    if reference := node.get("$ref"):
+        require(reference not in within, "a cycle through required properties")
+        target = root if reference == "#" else root["$defs"][reference.rpartition("/")[2]]
+        check_cycles(target, root, (*within, reference))
+    inner = [node["properties"][name] for name in node.get("required", ())]
+    for each in (*inner, *node.get("anyOf", ()), *filter(None, [node.get("items")])):
+        check_cycles(each, root, within)
+
+
 def check_kimi(name, schema, strict):
     check_any_tool(name, schema)
     for node, _ in subschemas(schema):

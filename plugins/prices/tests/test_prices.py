@@ -29,7 +29,13 @@ def test_both_cache_conventions_cost_the_same(usage):
     assert Prices({":".join(SONNET): own}).estimate_cost(*SONNET, usage) == pytest.approx(0.001)
 
 
-@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_a_generated_image_costs_more_than_text():
+    usage = Usage(output_tokens=1300, output_image_tokens=1000, reasoning_tokens=200)
+    estimate = Prices().estimate_cost("gemini", "gemini-2.5-flash-image", usage)
+    assert estimate == pytest.approx((1000 * 30 + 300 * 2.5) / 1e6)
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
 def test_each_default_model_has_a_price(provider):
     with Agent.from_env({f"{provider.upper()}_API_KEY": "unused"}) as agent:
         assert Prices().estimate_cost(provider, agent.client.model, INCLUSIVE) > 0
@@ -82,13 +88,6 @@ def listed(seller, model, context=None, **usage):
         ("openai", "gpt-6.2-sol", {"service_tier": "priority"}, {"service_tier": "priority"}, {}),
         ("openai", "gpt-6.2-sol", {"file_searches": 3}, None, {"storage_searches": 3}),
         ("openai", "gpt-audio", {"input_audio_tokens": 9}, None, {"input_audio_tokens": 9}),
-        (
-            "google",
-            "gemini-2.5-flash-image",
-            {"output_image_tokens": 9},
-            None,
-            {"output_image_tokens": 9},
-        ),
     ],
 )
 def test_all_that_a_reply_reports_is_priced(seller, model, reported, context, counts):
