@@ -3,18 +3,21 @@
 import multiprocessing
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from agentloop_sqlite import SQLiteStore
+from scenes import results
 
 from agentloop import Agent, Transcript
 from agentloop.errors import ConversationBusy, StoreError
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.testing import FakeClient
+from agentloop.testing import FakeClient, call
 from agentloop.transcript import Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -120,6 +123,64 @@ def test_a_claim_outlasts_other_stores_on_the_file_and_binds_forked_children(sto
     claim.append([HELLO])
     claim.release(SUMMARY)
     assert store.load("c").messages == [HELLO]
+
+
+def read_every_file(path):
+    """As a tool that searches the folder does. It costs the process all its classic locks."""
+    return [file.read_bytes() for file in path.parent.iterdir()]
+
+
+def test_a_run_survives_a_tool_that_reads_the_folder(mode, store, path):
+    visitor = (
+        "import sys, agentloop.testing, agentloop_sqlite\n"
+        "with agentloop_sqlite.SQLiteStore(sys.argv[1]) as store:\n"
+        "    print(store.info('c').status)\n"
+        "    agentloop.Agent(client=agentloop.testing.FakeClient('Hi.'), store=store).run('Hello')"
+    )
+
+    def search() -> str:
+        read_every_file(path)
+        with closing(sqlite3.connect(path)) as outsider:
+            outsider.execute("SELECT * FROM entries").fetchall()
+        return subprocess.check_output([sys.executable, "-c", visitor, path], text=True)
+
+    agent = Agent([search], client=FakeClient(call("search"), "Done."), store=store)
+    transcript = mode.run(agent, conversation_id="c").transcript
+    assert [result.content for result in results(transcript)] == ["running\n"]
+    with SQLiteStore(path) as reopened:
+        assert (reopened.load("c"), statuses(reopened)) == (transcript, ["completed"] * 2)
+
+
+def test_no_commit_is_lost_while_every_process_keeps_dropping_its_locks(path):
+    def work(place):
+        def drop_locks():
+            while True:
+                for suffix in "", "-shm", "-lock":
+                    with suppress(FileNotFoundError):
+                        open(f"{path}{suffix}", "rb").close()
+
+        threading.Thread(target=drop_locks, daemon=True).start()
+        sys.setswitchinterval(0.0001)
+        for _ in range(10):
+            with SQLiteStore(path) as store:
+                for _ in range(3):
+                    claim = store.claim(CONTEXT.model_copy(update={"conversation_id": str(place)}))
+                    claim.append([Message.from_prompt("Filler. " * 2000)])
+                    claim.release(SUMMARY)
+
+    assert exit_codes(in_children(3, work)) == {0}
+    with SQLiteStore(path) as store, closing(sqlite3.connect(path)) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert [len(store.load(name).messages) for name in "012"] == [30] * 3
+
+
+def test_a_claim_outlasts_its_closed_store_since_a_tool_may_still_be_at_work(store, path):
+    with SQLiteStore(path) as closed:
+        claim = closed.claim(CONTEXT)
+    with pytest.raises(ConversationBusy):
+        store.claim(CONTEXT)
+    with pytest.raises(StoreError, match="closed"):
+        claim.release(SUMMARY)
 
 
 def test_a_claim_ends_even_if_its_summary_cannot_be_stored(store, path):

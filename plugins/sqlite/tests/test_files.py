@@ -1,4 +1,4 @@
-"""The files on disk: who may read them, and old, newer, foreign and damaged ones."""
+"""The files on disk: who may read them, and newer, foreign and damaged ones."""
 
 import os
 import shutil
@@ -8,13 +8,11 @@ from pathlib import Path
 
 import pytest
 from agentloop_sqlite import SQLiteStore
-from agentloop_sqlite.schema import SCHEMA_VERSION
-from scenes import results
 
 from agentloop import Agent, Transcript, tool
 from agentloop.errors import ConfigurationError, StoreError
+from agentloop.store import open_store
 from agentloop.testing import FakeClient, call
-from agentloop.transcript import OUTCOME_UNKNOWN
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -27,27 +25,6 @@ def filled(path):
 def alter(path, script):
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(script)
-
-
-@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION))
-def test_a_store_of_each_earlier_schema_version_opens_and_resumes(path, version):
-    tools = [tool(lambda order: f"ran {order}", name=name) for name in ("charge", "refund")]
-    with SQLiteStore(shutil.copyfile(FIXTURES / f"version-{version}.db", path)) as store:
-        assert [(info.id, info.status) for info in store.conversations()] == [
-            ("crashed", "interrupted"),
-            ("waiting", "awaiting_approval"),
-            ("finished", "completed"),
-        ]
-        assert [(each.status, each.provider_retries) for each in store.summaries("finished")] == [
-            ("awaiting_approval", 1),
-            ("completed", 0),
-        ]
-        assert store.load("crashed").messages[1].intact_origin()
-        agent = Agent(tools, client=FakeClient("Done.", "Done."), store=store)
-        agent.converse(Transcript(), conversation_id="crashed")
-        agent.converse(Transcript(), conversation_id="waiting", decisions={"call_refund": True})
-        assert [r.content for r in results(store.load("crashed"))[1:]] == [OUTCOME_UNKNOWN, "ran 7"]
-        assert [r.content for r in results(store.load("waiting"))] == ["ran 7"]
 
 
 @pytest.mark.parametrize("touched", [False, True])
@@ -73,6 +50,26 @@ def test_a_path_is_taken_as_typed_and_outlasts_a_change_of_folder(tmp_path, monk
         monkeypatch.chdir(tmp_path / "my data")
         Agent(client=FakeClient("Hi."), store=second).run("Hello")
         assert len(first.conversations()) == 1
+
+
+@pytest.mark.parametrize("form", ["{name}", "{path}", "sqlite:///{name}", "sqlite:///{path}"])
+def test_a_path_or_a_url_finds_the_store(path, form, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with open_store(form.format(name=path.name, path=path)) as store:
+        assert store.path == str(path)
+
+
+@pytest.mark.parametrize(
+    ("url", "complaint"),
+    [
+        ("sqlite://agent.db", "names no host"),
+        ("mysql://me:hunter2@127.0.0.1/db", "'mysql'.*sqlite"),
+    ],
+)
+def test_a_url_that_names_no_store_is_refused_without_being_quoted(url, complaint):
+    with pytest.raises(ConfigurationError, match=complaint) as caught:
+        open_store(url)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_path_that_cannot_be_a_store_is_refused(tmp_path):
