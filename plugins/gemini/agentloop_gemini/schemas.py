@@ -19,10 +19,10 @@ BASIC_SCHEMAS = PLAINEST._replace(refused_keywords=AllKeywordsBut(_BASICS.split(
 
 
 def fitted(schema: Json) -> Json:
-    """A schema in the kit's form, under three more rules that Gemini has.
+    """A schema in the kit's form, under the further rules that Gemini has.
 
-    A reference stands alone, a cycle passes through an optional property, and an enum lists only
-    text and numbers.
+    A reference stands alone, a required property is defined beside its requirement and is part of
+    no cycle, and an enum lists only text and numbers.
     """
     definitions = {f"#/$defs/{name}": each for name, each in schema.get("$defs", {}).items()}
     definitions["#"] = {name: value for name, value in schema.items() if name != "$defs"}
@@ -59,12 +59,17 @@ def _fit(schema: Any, cyclic: set[str]) -> Any:
         node[name] = _fit(node[name], cyclic)
     for name in node.keys() & {"anyOf", "prefixItems"}:
         node[name] = [_fit(member, cyclic) for member in node[name]]
-    if properties := node.get("properties"):
+    if properties := node.get("properties", {}):
         node["properties"] = {name: _fit(each, cyclic) for name, each in properties.items()}
-        required = node.get("required", ())
-        if looping := [n for n in required if cyclic.intersection(_references(properties.get(n)))]:
-            node["required"] = [name for name in required if name not in looping]
-            _describe(node, "Always give", looping)
+    required = node.get("required", ())
+    allowed = [
+        name
+        for name in required
+        if name in properties and cyclic.isdisjoint(_references(properties[name]))
+    ]
+    if len(allowed) < len(required):
+        node["required"] = allowed
+        _describe(node, "Always give", [name for name in required if name not in allowed])
     if any(type(value) not in (str, int, float) for value in node.get("enum", ())):
         _describe(node, "One of", node.pop("enum"))
     if "$ref" in node and len(node) > 1:
