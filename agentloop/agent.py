@@ -1,7 +1,7 @@
 """The facade: an agent is a client, tools and limits, and each of its methods is one run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from agentloop._delegation import handoff_tool, sub_agent_tool
 from agentloop._local.begin import RunOptions, RunSettings, begin
@@ -41,7 +41,8 @@ class Agent:
         hooks: Objects with `@hookimpl` methods, or the names of installed hooks.
         max_tokens: The allowance for one reply.
         max_iterations: The most model calls in one run.
-        deadline_seconds: The longest that one run may take, or None.
+        deadline_seconds: The longest that one run may take, or None. "auto" is the client's
+            choice: 600, or None if it sends batches.
         summary_options: The timeline, stall detection and budget warnings.
         model_options: Temperature, reasoning effort, tool choice and the like.
         loop_options: Corrections of typed output, calls at once, and the longest result.
@@ -60,7 +61,7 @@ class Agent:
         hooks: Iterable[object] = (),
         max_tokens: int = 16_000,
         max_iterations: int = 50,
-        deadline_seconds: float | None = 600.0,
+        deadline_seconds: float | Literal["auto"] | None = "auto",
         summary_options: SummaryOptions | None = None,
         model_options: ModelOptions | None = None,
         loop_options: LoopOptions | None = None,
@@ -69,7 +70,7 @@ class Agent:
     ) -> None:
         _check_positive("max_tokens", max_tokens, int)
         _check_positive("max_iterations", max_iterations, int)
-        if deadline_seconds is not None:
+        if deadline_seconds not in (None, "auto"):
             _check_positive("deadline_seconds", deadline_seconds, int | float)
         check_types(
             system=(None if callable(system) else system, str),
@@ -90,7 +91,10 @@ class Agent:
             max_tokens=max_tokens,
         )
         self.client, self.name, self.deps, self.store = as_client(client), name, deps, store
-        self.max_iterations, self.deadline_seconds = max_iterations, deadline_seconds
+        self.max_iterations, self._has_own_deadline = max_iterations, deadline_seconds != "auto"
+        self.deadline_seconds = (
+            self.client.default_deadline_seconds if deadline_seconds == "auto" else deadline_seconds
+        )
         self.spend_limit, self.hooks = spend_limit, register(hooks)
         self.summary_options = summary_options or SummaryOptions.model_construct()
         self._setup = Setup(
@@ -146,6 +150,7 @@ class Agent:
             "loop_options": setup.options,
             **{name: getattr(self, name) for name in ("client", "name", "deps", "hooks")},
             **{name: getattr(self, name) for name in RunSettings._fields},
+            "deadline_seconds": self.deadline_seconds if self._has_own_deadline else "auto",
         }
         return type(self)(**kept | arguments)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict, cast
 
-from agentloop._local.family import Family, LocalScope, ParentLink
+from agentloop._local.family import Family, LocalConversation, LocalScope, ParentLink
 from agentloop._local.runtime import LocalRuntime, new_id
 from agentloop._local.setup import Setup
 from agentloop._local.watchers import Watchers
@@ -94,7 +94,9 @@ def begin(
     call.before_attempt = ledger.check
     writer = None if store is None else StoreWriter(store, context)
     watchers = Watchers(waiter, setup.client, context.conversation_id)
-    family = Family(context, call, Journal(transcript), writer, ledger, watchers, decisions, above)
+    journal = Journal(transcript)
+    call.conversation = LocalConversation(journal, writer, above)
+    family = Family(context, call, journal, writer, ledger, watchers, decisions, above)
     runtime = LocalRuntime(family, setup, registry, deps)
     tally = Tally(now, settings.summary_options)
     state: dict[str, Any] = {"prompt": prompt, "output": output, "decisions": decisions}

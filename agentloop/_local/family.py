@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from threading import Lock
 from typing import Any
 
+from pydantic import JsonValue
+
 from agentloop import events
 from agentloop._local.outbox import Outbox
 from agentloop._local.watchers import Watchers
@@ -74,8 +76,7 @@ class Family:
     @property
     def writers(self) -> list[StoreWriter]:
         """Those that store this run's entries, the outermost first."""
-        inherited = self.above.family.writers if self.above and not self.above.family.ended else []
-        return [*inherited, self.writer] if self.writer else inherited
+        return _writers(self.writer, self.above)
 
     @property
     def reader(self) -> Outbox | None:
@@ -104,6 +105,28 @@ class Family:
         """Give stopped sub-agents a moment to record what they have done and spent."""
         deadline = time.monotonic() + WIND_DOWN_SECONDS
         await self.call.waiter.until(lambda: all(link.ended for link in self.abandoned), deadline)
+
+
+def _writers(own: StoreWriter | None, above: "ParentLink | None") -> list[StoreWriter]:
+    inherited = above.family.writers if above and not above.family.ended else []
+    return [*inherited, own] if own else inherited
+
+
+class LocalConversation:
+    """A client's `Conversation`. It is apart from the family, which it would hold in a cycle."""
+
+    def __init__(
+        self, journal: Journal, writer: StoreWriter | None, above: "ParentLink | None"
+    ) -> None:
+        self._journal, self._writer, self._above = journal, writer, above
+        self.transcript = journal.transcript
+
+    def note(self, key: str, value: JsonValue) -> None:
+        self._journal.record(Note(key=key, value=value))
+
+    def save(self) -> None:
+        for writer in _writers(self._writer, self._above):
+            writer.flush()
 
 
 class LocalScope(Scope):

@@ -5,7 +5,7 @@ in front of other clients, as the retry layer does.
 """
 
 from agentloop.client._adapter import as_client
-from agentloop.client._client import Call, Client, Steps, deltas_of
+from agentloop.client._client import Call, Client, Conversation, Steps, deltas_of
 from agentloop.client._wrapper import Wrapper
 
-__all__ = ["Call", "Client", "Steps", "Wrapper", "as_client", "deltas_of"]
+__all__ = ["Call", "Client", "Conversation", "Steps", "Wrapper", "as_client", "deltas_of"]

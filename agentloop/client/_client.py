@@ -4,10 +4,12 @@ import json
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing
 from copy import copy
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
+
+from pydantic import JsonValue
 
 from agentloop.errors import ConfigurationError
 from agentloop.events import (
@@ -20,6 +22,7 @@ from agentloop.events import (
     ToolCallDelta,
 )
 from agentloop.provider import ModelRequest, ModelResponse
+from agentloop.transcript import Transcript
 from agentloop.waiting import (
     AsyncioWaiter,
     AsyncStream,
@@ -38,6 +41,20 @@ T = TypeVar("T")
 SHARE_BEFORE_GIVING_WAY = 0.8
 
 
+class Conversation(Protocol):
+    """Lets a client keep what must outlive its process. Any thread may use it."""
+
+    @property
+    def transcript(self) -> Transcript:
+        """The run's transcript, to read. Its `notes` hold what was kept."""
+
+    def note(self, key: str, value: JsonValue) -> None:
+        """Keep a note, or remove it with None. Once the run has ended, this does nothing."""
+
+    def save(self) -> None:
+        """Block until all that was noted is in the run's store, or raise `StoreError`."""
+
+
 class Call:
     """The circumstances of a request, which are the same for all requests of a run.
 
@@ -51,8 +68,14 @@ class Call:
             attempt go. It raises if the run may spend no more.
         review: Set while the run has `after_response` guards. It gives a reply as they leave it,
             or raises `Blocked`. A wrapper that keeps replies must keep that one, and no deltas.
+        conversation: Set in a run.
+        courier: Set by a wrapper that has its own way to the provider, such as a batch API. A
+            `WireClient` then sends nothing: it gives the courier each attempt's body and headers,
+            and gets the reply's JSON or a `ProviderError`.
     """
 
+    conversation: Conversation | None = None
+    courier: Callable[[bytes, Mapping[str, str]], Awaitable[Any]] | None = None
     before_attempt: Callable[[], None] | None = None
     review: Callable[[ModelResponse], Awaitable[ModelResponse]] | None = None
 
@@ -113,6 +136,7 @@ class Client(ABC):
         host: The server that it calls, if that is not the provider's own and so has other prices.
         reports_cost: Whether its replies carry `usage.cost_usd`.
         offline: Whether it answers from a script or a recording, and calls no model.
+        default_deadline_seconds: The deadline of an agent that names none.
     """
 
     name: str
@@ -121,6 +145,7 @@ class Client(ABC):
     host: str | None = None
     reports_cost = False
     offline = False
+    default_deadline_seconds: float | None = 600.0
 
     @abstractmethod
     def exchange(self, request: ModelRequest, call: Call) -> Steps:

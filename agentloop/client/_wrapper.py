@@ -1,5 +1,6 @@
 """The base class for clients that stand in front of others."""
 
+import math
 from collections.abc import Iterator
 
 from agentloop.client._adapter import as_client
@@ -15,6 +16,8 @@ class Wrapper(Client):
         self.name, self.model = self.clients[0].name, self.clients[0].model
         self.hosted_tools = frozenset.intersection(*(c.hosted_tools for c in self.clients))
         self.reports_cost = all(client.reports_cost for client in self.clients)
+        deadlines = [client.default_deadline_seconds for client in self.clients]
+        self.default_deadline_seconds = max(deadlines, key=lambda seconds: seconds or math.inf)
 
     def check(self, request: ModelRequest) -> None:
         """Refuse what any of the clients would."""

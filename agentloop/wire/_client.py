@@ -1,7 +1,7 @@
 """A model call over HTTP, for any codec and endpoint, in every mode."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -61,6 +61,7 @@ class WireClient(Client):
 
     Attributes:
         host: What `Usage.host` will be, so that a price can be looked up before the first call.
+        settings: As given.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class WireClient(Client):
         self.name, self.model = endpoint.provider, codec.model
         self.hosted_tools, self.reports_cost = endpoint.hosted_tools, endpoint.reports_cost
         self.host = endpoint.other_host
-        self._settings, self._transport = settings, transport
+        self.settings, self._transport = settings, transport
         self._tools: tuple[object, bytes] = (None, b"")
         self._lessons, self._learning = 0, Lock()
         self._media_lessons = Lessons()
@@ -83,7 +84,7 @@ class WireClient(Client):
     @cached_property
     def _session(self) -> Session:
         endpoint = self.endpoint
-        return Session(endpoint.url, self._settings, self._transport, endpoint.credentials)
+        return Session(endpoint.url, self.settings, self._transport, endpoint.credentials)
 
     def check(self, request: ModelRequest) -> None:
         """Raise `ConfigurationError` for a tool or option that the codec would refuse."""
@@ -191,10 +192,13 @@ class WireClient(Client):
             sent = self._prepare(self._with_fitting_media(request, history, trial.lessons))
             request = sent.request
             encoded, streamed = self._encode(request, call.stream, history)
-            exchange = self._session.exchange(call)
-            work = self._transfer(exchange, sent, encoded, streamed, call.stream)
-            blocking = not exchange.transport.is_async
-            async with aclosing(call.waiter.iterate(work, until, blocking=blocking)) as steps:
+            if call.courier:
+                flow = self._by_courier(partial(call.courier, encoded.body, encoded.headers), sent)
+            else:
+                exchange = self._session.exchange(call)
+                work = self._transfer(exchange, sent, encoded, streamed, call.stream)
+                flow = call.waiter.iterate(work, until, blocking=not exchange.transport.is_async)
+            async with aclosing(flow) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):
                         response, answered_at = step, time.monotonic()
@@ -215,6 +219,9 @@ class WireClient(Client):
         if trial.lessons is not trial.known:
             self._media_lessons = trial.lessons
         yield response
+
+    async def _by_courier(self, fetch: Callable[[], Awaitable[Any]], sent: Prepared) -> Steps:
+        yield decode_reply(self.codec, self.endpoint, await fetch(), sent)
 
     async def _transfer(
         self,
