@@ -134,7 +134,8 @@ def build_client(settings: Settings) -> Client:
     """The client that `settings` describe, with retries. Close it when you are done."""
     check_types(settings=(settings, Settings))
     name = settings.provider or _provider_with_key(settings.env)
-    client = as_client(discovery.load("providers", name)(replace(settings, provider=name)))
+    factory = discovery.load("providers", name)
+    client = as_client(factory(replace(settings, provider=name.partition("@")[0].strip())))
     if isinstance(client, Retrying):
         return client
     return Retrying(client, settings.max_attempts, settings.retry_wait_seconds)

@@ -1,5 +1,6 @@
 """Finds plugins through entry points. Only the entry that is asked for gets imported."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -60,10 +61,28 @@ def distribution(entry: EntryPoint) -> str:
     return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
 
 
+def full_name(entry: EntryPoint) -> str:
+    """The name by which `load` finds this entry, whatever else is installed."""
+    return f"{entry.name}@{_package(entry)}"
+
+
+def _package(entry: EntryPoint) -> str:
+    return _normalised(entry.dist.name if entry.dist else entry.module)
+
+
+def _normalised(package: str) -> str:
+    """As pip compares the names of packages."""
+    return re.sub(r"[-_.]+", "-", package.strip()).lower()
+
+
 def load(kind: Kind, name: str) -> Any:
-    """Import one plugin, or raise `ConfigurationError` saying what to do."""
+    """Import one plugin, or raise `ConfigurationError` saying what to do.
+
+    Where two packages offer one name, "NAME@PACKAGE" says which is meant.
+    """
     entries = installed(kind)
-    matches = [entry for entry in entries if entry.name.lower() == name.strip().lower()]
+    wanted, _, package = name.lower().partition("@")
+    matches = [entry for entry in entries if entry.name.lower() == wanted.strip()]
     noun = kind.removesuffix("s").replace("_", " ")
     if not matches:
         names = ", ".join(dict.fromkeys(entry.name for entry in entries)) or "none"
@@ -71,9 +90,16 @@ def load(kind: Kind, name: str) -> Any:
         raise ConfigurationError(
             f"No {noun} named {name!r} is installed (installed: {names}). {form}{INSTALL_HINT}"
         )
+    choices = " or ".join(f'"{full_name(entry)}"' for entry in matches)
+    if package:
+        matches = [entry for entry in matches if _package(entry) == _normalised(package)]
+    if not matches:
+        raise ConfigurationError(f"No {noun} named {name!r} is installed. Write {choices}.")
     if len(matches) > 1:
         owners = " and ".join(map(distribution, matches))
-        raise ConfigurationError(f"{owners} both provide the {noun} {name!r}: uninstall one.")
+        raise ConfigurationError(
+            f"{owners} both provide the {noun} {name!r}. Say which you mean: {choices}."
+        )
     try:
         return matches[0].load()
     except Exception as error:

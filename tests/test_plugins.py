@@ -92,12 +92,20 @@ def test_a_hook_is_found_by_name(installed, capsys):
     ("name", "message"),
     [
         ("broken", "from acme-broken 1.0 failed to load: RuntimeError: no luck"),
-        ("twin", r"acme-\w+ 1.0 and acme-\w+ 1.0 both provide"),
+        ("twin", r'acme-\w+ 1.0 and acme-\w+ 1.0 both provide.*"twin@acme-parrot"'),
+        ("twin@acme-broken", "from acme-broken 1.0 failed to load"),
+        ("parrot@acme-broken", 'No provider named .* Write "parrot@acme-parrot"'),
     ],
 )
 def test_a_plugin_that_cannot_be_used_is_named_when_chosen(installed, name, message):
     with pytest.raises(ConfigurationError, match=message):
         Agent.from_env({}, model=name)
+
+
+def test_a_name_that_two_packages_offer_is_chosen_with_its_package(installed, capsys):
+    agent = Agent.from_env(ENV, model="twin@Acme_Parrot:grey@2", hooks=["shout@acme-parrot"])
+    assert agent.run("Polly!") == "Polly!"
+    assert capsys.readouterr().out == "heard completed\n"
 
 
 def test_nothing_is_imported_or_started_until_it_is_used():

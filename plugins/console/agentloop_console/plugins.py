@@ -30,7 +30,7 @@ def _examine(kind: discovery.Kind) -> Iterator[dict[str, Any]]:
     for entry in discovery.installed(kind):
         error = None
         try:
-            plugin = discovery.load(kind, entry.name)
+            plugin = discovery.load(kind, discovery.full_name(entry))
             summary = (inspect.getdoc(plugin) or "").partition("\n")[0]
             if not isinstance(info := getattr(plugin, "info", None), discovery.ProviderInfo):
                 info = discovery.ProviderInfo(summary)
