@@ -97,6 +97,7 @@ class Codec(ABC):
     Attributes:
         api: Names the wire format in origins.
         history_field: The field of a request that holds the conversation.
+        tools_within: The field whose object holds `tools`, if that is not at the top of a request.
         call_id: The ids that the API accepts. Others are replaced, on call and result alike.
         end_marker: An event's data that is no JSON and ends a stream. It sets `ended`.
         media: The files that the target takes. See `agentloop.wire.media`.
@@ -106,6 +107,7 @@ class Codec(ABC):
 
     api: str
     history_field = "messages"
+    tools_within: str | None = None
     call_id = re.compile(r"[A-Za-z0-9_-]{1,40}")
     end_marker = b"[DONE]"
     media = MediaRules()

@@ -59,8 +59,21 @@ class Endpoint:
 
 
 def join_url(base: str, path: str) -> str:
-    """Add `path` to a base URL, unless the URL ends in it already. Either may have a query."""
-    start, _, base_query = base.partition("?")
+    """Add `path` to a base URL, unless the URL ends in it already.
+
+    Either may have a query. Both are kept as they were written, but where they share a name, the
+    value is the one in `path`.
+    """
+    start, _, base_query = base.partition("#")[0].partition("?")
     path, _, path_query = path.partition("?")
-    query = "&".join(filter(None, (base_query, path_query)))
-    return f"{start.removesuffix(path)}{path}{'?' if query else ''}{query}"
+    if path:
+        # Google's APIs add a method to the last segment, as in ":generateContent".
+        path = path if path.startswith(("/", ":")) else f"/{path}"
+        start = start.rstrip("/")
+        if urlsplit(start).path.endswith(path):
+            start = start.removesuffix(path)
+    added = [field for field in path_query.split("&") if field]
+    names = {field.partition("=")[0] for field in added}
+    kept = [field for field in base_query.split("&") if field.partition("=")[0] not in names]
+    query = "&".join(filter(None, (*kept, *added)))
+    return f"{start}{path}{'?' if query else ''}{query}"

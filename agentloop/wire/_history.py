@@ -119,13 +119,17 @@ class BodyEncoder:
     def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> bytes:
         """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
         codec, fields = self._codec, _merged(settings, request.extra_body)
-        if codec.history_field in request.extra_body or "tools" in request.extra_body:
+        within = codec.tools_within
+        holder = request.extra_body.get(within) if within else request.extra_body
+        if codec.history_field in request.extra_body or "tools" in (holder or ()):
             raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
         fields.pop(codec.history_field, None)
         self._settle(request.messages[:-1])
-        opening = dump(fields)[:-1] + (b"," if fields else b"")
-        opening += b'"tools":[%b],' % tools if tools else b""
-        opening += dump(codec.history_field) + b":["
+        offer = b'"tools":[%b],' % tools if tools else b""
+        if offer and within:
+            beside = _left_open(fields.pop(within, {}))
+            offer = b"%b:%b%b}," % (dump(within), beside, offer.removesuffix(b","))
+        opening = _left_open(fields) + offer + dump(codec.history_field) + b":["
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
         history = b",".join(filter(None, (preamble, self._encoded, last)))
         return b"".join((opening, history, b"]}"))
@@ -182,6 +186,11 @@ class BodyEncoder:
             self._reset()
             raise
         self._settled = messages
+
+
+def _left_open(fields: Mapping[str, Any]) -> bytes:
+    """An object's JSON, up to where a further field would begin."""
+    return dump(fields)[:-1] + (b"," if fields else b"")
 
 
 def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

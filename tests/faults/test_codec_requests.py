@@ -14,7 +14,7 @@ from agentloop.provider import ModelRequest
 from agentloop.retry import Retrying
 from agentloop.testing import Reply, ScriptedServer, altered
 from agentloop.transcript import Message, TextPart
-from agentloop.wire import Endpoint, Target, WireClient
+from agentloop.wire import Endpoint, Target, WireClient, join_url
 
 ASK = ModelRequest(messages=(Message(role="user", content=(TextPart(text="Hello"),)),))
 
@@ -74,6 +74,23 @@ def test_the_codec_chooses_the_path_the_query_and_the_framing(server, mode):
     kind = "stream" if mode.streamed else "ask"
     assert server.requests[0].path == f"/v1/small:{kind}?region=eu&alt=a+b"
     assert [e.text for e in events if isinstance(e, TextDelta)] == ["Go", "od."] * mode.streamed
+
+
+@pytest.mark.parametrize(
+    ("base", "path", "joined"),
+    [
+        ("https://a/v1/", "/chat", "https://a/v1/chat"),
+        ("https://a/v1", "chat", "https://a/v1/chat"),
+        ("https://a/v1/chat/?v=1#top", "/chat", "https://a/v1/chat?v=1"),
+        ("https://a/v1/webchat", "chat", "https://a/v1/webchat/chat"),
+        ("https://chat", "/chat", "https://chat/chat"),
+        ("https://a/m?sig=a%2Fb+c&x", ":ask?alt=sse", "https://a/m:ask?sig=a%2Fb+c&x&alt=sse"),
+        ("https://a/?alt=json&t=1&t=2", "/m?alt=sse", "https://a/m?t=1&t=2&alt=sse"),
+        ("https://a/v1/?v=1", "?alt=sse", "https://a/v1/?v=1&alt=sse"),
+    ],
+)
+def test_joining_urls_keeps_both_queries(base, path, joined):
+    assert join_url(base, path) == joined
 
 
 def test_each_attempt_and_redirect_gets_credentials_of_its_own(server, mode):
