@@ -50,6 +50,7 @@ nav:
       - guides/anthropic.md
       - guides/openai.md
       - guides/gemini.md
+      - guides/bedrock.md
       - guides/openrouter.md
       - guides/vllm.md
       - guides/compatible.md

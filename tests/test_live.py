@@ -24,6 +24,7 @@ SETUPS = {
     "openai-chat": ("OPENAI_API_KEY", {"OPENAI_API": "completions", "OPENAI_MODEL": "gpt-5.4"}),
     "openrouter": ("OPENROUTER_API_KEY", {}),
     "gemini": ("GEMINI_API_KEY", {}),
+    "bedrock": ("BEDROCK_API_KEY", {}),
     "compatible": ("COMPATIBLE_BASE_URL", {}),
     "vllm": ("VLLM_BASE_URL", {}),
     "modal": ("MODAL_ENDPOINT_URL", {}),

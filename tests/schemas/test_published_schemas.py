@@ -5,6 +5,7 @@ import json
 import pytest
 import vendor_rules as rules
 from agentloop_anthropic.testing import messages_reply
+from agentloop_bedrock.testing import converse_reply
 from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
 
@@ -17,6 +18,7 @@ pytestmark = [pytest.mark.schemas, pytest.mark.timeout(600)]
 
 TOOLS_IN_A_REQUEST = 100
 GEMINI = "https://generativelanguage.googleapis.com/v1beta/openai"
+REGION = {"AWS_REGION": "us-east-1"}
 # Nothing is sent: an address only chooses the quirks.
 TARGETS = {
     "anthropic:claude-sonnet-5-6": (rules.check_claude, messages_reply, {}),
@@ -35,6 +37,8 @@ TARGETS = {
         {"COMPATIBLE_BASE_URL": "https://api.moonshot.ai/v1"},
     ),
     "gemini:gemini-4-hydrogen": (rules.check_gemini_json, gemini_reply, {}),
+    "bedrock:us.anthropic.claude-haiku-5-5": (rules.check_claude, converse_reply, REGION),
+    "bedrock:qwen.qwen3-32b-v1:0": (rules.check_claude, converse_reply, REGION),
     "vllm:qwen3": (rules.check_openai, chat_reply, {"VLLM_BASE_URL": "http://127.0.0.1:8000"}),
 }
 WITHOUT_STRICT_MODE = ("compatible:gemini-3.8-flash", "compatible:kimi-k3")
@@ -42,6 +46,10 @@ WITHOUT_STRICT_MODE = ("compatible:gemini-3.8-flash", "compatible:kimi-k3")
 
 def offered(body):
     """The name, schema and strictness of each tool in a request of any API."""
+    if "tools" not in body:
+        for spec in (each["toolSpec"] for each in body["toolConfig"]["tools"]):
+            yield spec["name"], spec["inputSchema"]["json"], bool(spec.get("strict"))
+        return
     for each in body["tools"][0].get("functionDeclarations", ()):
         yield each["name"], each["parametersJsonSchema"], "VALIDATED" in str(body.get("toolConfig"))
     for envelope in () if "contents" in body else body["tools"]:

@@ -6,6 +6,7 @@ It speaks each API, and makes up arguments and typed answers from their schemas.
 import json
 
 from agentloop_anthropic.testing import messages_reply
+from agentloop_bedrock.testing import converse_reply
 from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
 
@@ -41,6 +42,8 @@ def answer_as_gemini(request):
 def answer(request):
     if "contents" in request.json:
         return answer_as_gemini(request)
+    if request.path.startswith("/model/"):
+        return converse_reply("7")(request)
     body, reply = request.json, REPLIES[request.path.partition("?")[0].rpartition("/")[2]]
     tools = [each.get("function", each) for each in body.get("tools", ())]
     tools = [(t["name"], s) for t in tools if (s := t.get("parameters") or t.get("input_schema"))]
@@ -58,6 +61,7 @@ def variables(url):
     """Every hosted provider, pointed at the scripted server."""
     env = {"LLM_PROVIDER": "openai", "MODAL_ENDPOINT_URL": url, "MODAL_ENDPOINT_MODEL": "scripted"}
     env |= {"MODAL_PROXY_TOKEN_ID": "wk-scripted", "MODAL_PROXY_TOKEN_SECRET": "ws-scripted"}
+    env |= {"BEDROCK_API_KEY": "scripted-key", "BEDROCK_BASE_URL": url}
     for name in ("OPENAI", "OPENROUTER", "COMPATIBLE", "VLLM", "ANTHROPIC"):
         env[f"{name}_API_KEY"] = "scripted-key"
         env[f"{name}_BASE_URL"] = url if name == "ANTHROPIC" else f"{url}/v1"

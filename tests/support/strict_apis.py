@@ -8,8 +8,10 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
+import converse_rules
 import vendor_rules
 from agentloop_anthropic.testing import hosted_blocks
+from agentloop_bedrock import testing as converse
 from agentloop_gemini.testing import gemini_error, gemini_reply
 from vendor_rules import require
 
@@ -316,6 +318,36 @@ class Gemini(Api):
         return gemini_reply(*parts, *calls, **metadata)
 
 
+class Converse(Api):
+    def __call__(self, request):
+        self.model = converse_rules.model_of(request)
+        try:
+            for _, blocks in converse_rules.check_request(request):
+                thoughts = [
+                    block["reasoningContent"] for block in blocks if "reasoningContent" in block
+                ]
+                signers = {thought["reasoningText"]["signature"] for thought in thoughts}
+                require(signers <= {self.model}, "foreign reasoning")
+        except ValueError as broken:
+            return Reply({"message": str(broken)}, 400)
+        turn, blocks = self.turn, []
+        if turn.thinks:
+            thought = {"text": mark("thought"), "signature": self.model}
+            blocks.append({"reasoningContent": {"reasoningText": thought}})
+        if turn.search:
+            found = {"text": mark("kept")}
+            blocks += converse.hosted_blocks(
+                "nova_grounding", {"query": "tides"}, found, mark("srv")
+            )
+        blocks += [{"text": mark("kept")}] * turn.says
+        for call_id, name, gives in turn.calls:
+            blocks.append(
+                {"toolUse": {"toolUseId": call_id, "name": name, "input": {"gives": gives}}}
+            )
+        stop = "tool_use" if turn.calls else "end_turn"
+        return converse.converse_reply(*blocks, finish=stop)(request)
+
+
 TARGETS = {
     "anthropic:claude-sonnet-5-6": (Messages, {}),
     "anthropic:claude-opus-5-6": (Messages, {}),
@@ -325,6 +357,9 @@ TARGETS = {
     "compatible:local-model": (Chat, {}),
     "gemini:gemini-4-hydrogen": (Gemini, {}),
     "gemini:gemini-2.5-flash": (Gemini, {"GOOGLE_GENAI_USE_VERTEXAI": "true"}),
+    "bedrock:global.anthropic.claude-sonnet-5-6": (Converse, {}),
+    "bedrock:us.amazon.nova-2-lite-v1:0": (Converse, {}),
+    "bedrock:us.meta.llama4-scout-17b-instruct-v1:0": (Converse, {}),
 }
 
 
