@@ -30,9 +30,12 @@ nav:
   - Guides:
       - guides/tools.md
       - guides/running.md
+      - guides/steering.md
       - guides/summaries.md
       - guides/hooks.md
+      - guides/guards.md
       - guides/approval.md
+      - guides/teams.md
       - guides/storage.md
       - guides/limits.md
       - guides/prices.md

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from agentloop import Agent, ModelOptions, Settings, build_client
 from agentloop.errors import ContextLengthExceeded, LoopBudgetExceeded
-from agentloop.events import TextDelta
+from agentloop.events import ResponseReceived, TextDelta
 from agentloop.provider import ModelRequest, StopReason
 from agentloop.testing import MODES
 from agentloop.transcript import Message
@@ -134,7 +134,7 @@ def test_a_closed_client_loads_its_model_again(small):
 PROGRAM = """
 import os, sys, warnings
 from agentloop import Agent, AgentLoopError
-from agentloop.events import TextDelta
+from agentloop.events import ResponseReceived, TextDelta
 
 def offline(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):
@@ -161,3 +161,13 @@ def test_a_process_stays_offline_refuses_a_fork_and_exits_cleanly_mid_reply(smal
     assert done.returncode == 0, done.stderr
     assert '"spawn"' in done.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_the_default_model_follows_a_message_that_steers_its_run(default):
+    agent = Agent(client=default, system="You are a helpful assistant.", max_tokens=40)
+    with agent.stream("What is the capital of France?") as stream:
+        for event in stream:
+            if isinstance(event, ResponseReceived) and len(stream.transcript.messages) == 2:
+                stream.send("And what is the capital of Italy?")
+    first, second = (message.text for message in stream.transcript.messages[1::2])
+    assert ("Paris" in first, "Rome" in second) == (True, True)
