@@ -11,7 +11,7 @@ from agentloop._local.watchers import finish_endings
 from agentloop._recovery import unfinished
 from agentloop.client import as_client
 from agentloop.config import Settings, build_client
-from agentloop.errors import AgentLoopError, ConfigurationError, ConversationBusy, check_types
+from agentloop.errors import ConfigurationError, ConversationBusy, check_types
 from agentloop.hooks import register
 from agentloop.loop import DrivenRuntime, LoopOptions, Run, SpendLimit, converse
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
@@ -25,7 +25,7 @@ from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
 __all__ = ["Agent", "RunOptions", "ToolSource", "run_conversation_result"]
 
 Tools = Iterable[Callable[..., Any] | HostedTool | ToolSource]
-Recovered = dict[str, ConversationResult[Any] | AgentLoopError]
+Recovered = dict[str, ConversationResult[Any] | Exception]
 OptionsFor = Callable[[ConversationInfo], Mapping[str, Any]]
 
 
@@ -320,13 +320,13 @@ class Agent:
         outcomes: Recovered = {}
         for info in await waiter().run(lambda: unfinished(self.store, self.name)):
             given: Any = {"conversation_id": info.id, "correlation_id": info.correlation_id}
-            given |= {"parent_id": info.parent_id, **(options(info) if options else {})}
-            output_type = given.pop("output_type", None)
             try:
+                given |= {"parent_id": info.parent_id, **(options(info) if options else {})}
+                output_type = given.pop("output_type", None)
                 outcomes[info.id] = await self._run(Transcript(), waiter(), output_type, given)
             except ConversationBusy:  # another process is recovering it
                 continue
-            except AgentLoopError as error:
+            except Exception as error:  # one conversation's fault must not hold up the others
                 outcomes[info.id] = error
         return outcomes
 

@@ -79,7 +79,7 @@ class TurnRecord(Record):
     """One model call and the tool work that it asked for. `index` counts from 1.
 
     A `discarded` reply was cut off and left out of the transcript. A call that failed has an
-    `error_type`, and token counts only if the provider reported some.
+    `error_type`, and no token counts: what it reported is in the summary's `usage`.
     """
 
     index: int

@@ -225,3 +225,16 @@ def test_an_edited_message_loses_the_origin_that_holds_its_old_text(mode, server
     assert CANARY not in transcript.model_dump_json()
     assert "secret" not in json.dumps(server.requests[1].json)
     assert transcript.messages[2].metadata == {"tab": "secret"}
+
+
+def test_a_guards_notes_are_its_runs_in_sub_agents_and_parallel_calls_and_are_saved(mode):
+    def after_tool(notes):
+        notes["results"] = notes.get("results", 0) + 1
+
+    sums = [call("add", a=n, b=n) for n in range(8)]
+    inner = Agent([add], name="inner", client=FakeClient(sums, "Done."))
+    client = FakeClient(call("inner", task="t"), "Done.", call("add", a=1, b=1), "Done.")
+    lead = Agent([inner.as_tool("Adds."), add], client=client, hooks=[hook(after_tool=after_tool)])
+    transcript = saved(mode.run(lead).transcript)
+    transcript.add_user_message("Once more.")
+    assert mode.run(lead, transcript).transcript.notes == {"results": 10}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from agentloop import events
-from agentloop._local.deciding import decide, in_scope
+from agentloop._local.deciding import Notebook, decide, in_scope
 from agentloop._local.family import Family, LocalScope
 from agentloop._local.screening import screened
 from agentloop._local.setup import Setup
@@ -47,6 +47,7 @@ class LocalRuntime:
         self._journal, self._waiter = family.journal, family.call.waiter
         self.record, self.claim_call_id = family.journal.record, family.claim_call_id
         self.now = time.monotonic
+        self._notebook = Notebook(family.journal)
         self._members: dict[Setup, _Active] = {}
         self._plans: dict[Setup, Plan] = {}
         self._active = self._member(setup)
@@ -213,7 +214,9 @@ class LocalRuntime:
                 deciding = setup.hooks.keys() & {"estimate_cost", *QUESTIONS}
                 sources.append(({name: setup.hooks[name] for name in deciding}, deps))
                 setup.check_deps(deps)
-            hooks = Hooks(self.family.context, sources, above.scope.hooks if above else None)
+            hooks = Hooks(
+                self.family.context, self._notebook, sources, above.scope.hooks if above else None
+            )
             self._members[setup] = _Active(setup, deps, hooks)
         return self._members[setup]
 

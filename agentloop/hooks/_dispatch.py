@@ -26,10 +26,11 @@ def logged(name: str) -> Iterator[None]:
 
 
 class Bound(NamedTuple):
-    """An implementation, with the `deps` of the agent or run that it was given to."""
+    """An implementation, with the `deps` and the `notebook` of the run that it was given to."""
 
     implementation: Implementation
     deps: object
+    notebook: Any
 
 
 class Hooks:
@@ -37,6 +38,7 @@ class Hooks:
 
     Args:
         context: The run's.
+        notebook: Keeps the run's `notes`.
         sources: Each registry with its deps. An implementation that several have runs once.
         parent: The hooks of the run that this one is a sub-agent of. Its guards and prices apply.
     """
@@ -44,6 +46,7 @@ class Hooks:
     def __init__(
         self,
         context: ConversationContext,
+        notebook: object,
         sources: Sequence[tuple[Registry, object]],
         parent: "Hooks | None" = None,
     ) -> None:
@@ -51,20 +54,19 @@ class Hooks:
         self.bound: dict[str, list[Bound]] = {}
         for registry, deps in sources:
             for name, implementations in registry.items():
-                self._add(name, [Bound(each, deps) for each in implementations])
+                self._add(name, [Bound(each, deps, notebook) for each in implementations])
         for name, inherited in parent.bound.items() if parent else ():
             if name in _INHERITED:
                 self._add(name, inherited)
 
     def _add(self, name: str, more: list[Bound]) -> None:
         known = self.bound.setdefault(name, [])
-        known += [
-            new
-            for new in more
-            if not any(
+        for new in more:
+            same = (
                 old.implementation == new.implementation and old.deps is new.deps for old in known
             )
-        ]
+            place = next((place for place, is_same in enumerate(same) if is_same), len(known))
+            known[place : place + 1] = [new]
         known.sort(key=lambda each: each.implementation.runs_last)
 
     def call(self, bound: Bound, facts: Mapping[str, Any]) -> Any:
