@@ -40,7 +40,7 @@ def message_tokens(message: Message) -> int:
 
 def request_tokens(request: ModelRequest) -> int:
     """A guess for all of a request's input."""
-    fixed = len(to_json([request.system, request.tools])) // BYTES_PER_TOKEN
+    fixed = len(to_json([request.system, request.without_deferred().tools])) // BYTES_PER_TOKEN
     return fixed + sum(map(message_tokens, request.messages))
 
 

@@ -161,7 +161,7 @@ class Limiter:
                 raise ProviderTimeout(message, provider=client.name, request_sent=False)
             if call.before_attempt:
                 call.before_attempt()
-            async with aclosing(client.exchange(request, call)) as steps:
+            async with aclosing(client.exchange(client.narrow(request), call)) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):
                         used = step.usage.total_tokens or guess

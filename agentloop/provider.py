@@ -6,10 +6,11 @@ from pydantic import Field, model_validator
 
 from agentloop._usage import Usage, sum_reported
 from agentloop.errors import ProviderError, ProviderUnavailable
-from agentloop.record import Json, Record, Text
+from agentloop.record import Json, Record, Text, is_unset
 from agentloop.transcript import Message, StopReason, Turn
 
 __all__ = [
+    "TOOL_SEARCH",
     "AttemptRecord",
     "HostedTool",
     "LLMClient",
@@ -29,6 +30,9 @@ __all__ = [
 ToolChoice = Literal["auto", "none", "required"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+TOOL_SEARCH = "search_tools"
+"""The name of the tool that an agent with deferred tools gets, to find them with."""
+
 
 class ToolSchema(Record):
     """A tool as the model sees it.
@@ -36,12 +40,15 @@ class ToolSchema(Record):
     Attributes:
         parameters: A bare JSON Schema, with no vendor's envelope.
         strict: Ask the provider to constrain arguments to the schema, where it can.
+        deferred: The model is told of it only once a search has found it. Hooks see such tools
+            in a request, and a client does only if it `searches_tools`.
     """
 
     name: str
     description: Text = ""
     parameters: Json
     strict: bool = False
+    deferred: bool = Field(default=False, exclude_if=is_unset)
 
 
 class HostedTool(Record):
@@ -79,7 +86,11 @@ class ModelOptions(Record):
 
 
 class ModelRequest(ModelOptions):
-    """One call of a model."""
+    """One call of a model.
+
+    Attributes:
+        found_tools: The deferred tools that the conversation has found, in that order.
+    """
 
     messages: tuple[Message, ...]
     system: Text | None = None
@@ -87,6 +98,17 @@ class ModelRequest(ModelOptions):
     hosted_tools: tuple[HostedTool, ...] = ()
     max_tokens: int | None = Field(default=None, ge=1)
     output_schema: OutputSchema | None = None
+    found_tools: tuple[str, ...] = Field(default=(), exclude_if=is_unset)
+
+    def without_deferred(self) -> Self:
+        """This request as the model sees it: its found tools follow the others, as plain ones."""
+        deferred = {tool.name: tool for tool in self.tools if tool.deferred}
+        if not deferred:
+            return self
+        tools = [tool for tool in self.tools if not tool.deferred]
+        found = [deferred[name] for name in self.found_tools if name in deferred]
+        tools += [tool.model_copy(update={"deferred": False}) for tool in found]
+        return self.model_copy(update={"tools": tuple(tools)})
 
 
 class AttemptRecord(Record):

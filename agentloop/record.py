@@ -20,4 +20,9 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
+def is_unset(value: object) -> bool:
+    """For `exclude_if`: a field that few records use is written only by those."""
+    return not value
+
+
 Text = Annotated[str, AfterValidator(well_formed)]

@@ -18,11 +18,11 @@ from agentloop.errors import ConfigurationError, StoreError
 from agentloop.hooks import QUESTIONS, AfterResponse, BeforePrompt, Question, Registry
 from agentloop.hooks._dispatch import Hooks
 from agentloop.loop import NO_PRICE, Cancelled, Plan, ToolJob, admitted
-from agentloop.provider import ModelRequest, Usage
+from agentloop.provider import ModelRequest, ToolSchema, Usage
 from agentloop.record import well_formed
 from agentloop.summary import ConversationSummary
-from agentloop.tools import AnyTool, CheckedCall
-from agentloop.transcript import Message, Prompt, ToolCallPart, ToolResultPart
+from agentloop.tools import AnyTool, CheckedCall, search_tool
+from agentloop.transcript import Message, Offer, Prompt, ToolCallPart, ToolResultPart
 from agentloop.waiting import Waiter, drive
 
 Answer = TypeVar("Answer")
@@ -285,11 +285,19 @@ class LocalRuntime:
         tool: AnyTool = self._tools[call.tool_name]
         if tool.deps_parameter and deps is not None:
             keywords = keywords | {"deps": deps}
+        if tool is search_tool:
+            keywords = keywords | {"among": self._searchable()}
         scope = LocalScope(self.family, hooks, call, deadline, delegates=tool.delegates)
         job = LocalToolJob(tool, call, keywords, scope)
         if tool.ends_run:
             self._ending_jobs.append(job)
         return job
+
+    def _searchable(self) -> list[ToolSchema]:
+        """The deferred tools that are on, and that no hook took out of the last request."""
+        offer = self._journal.transcript.offer or Offer()
+        offered = self._tools if offer.tools is None else {*offer.tools, *offer.deferred}
+        return [tool.schema for name, tool in self._tools.items() if tool.defer and name in offered]
 
     async def wait(self, jobs: Collection[ToolJob], deadline: float) -> None:
         await self._waiter.until(lambda: any(job.done for job in jobs), deadline)

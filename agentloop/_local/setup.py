@@ -11,7 +11,7 @@ from agentloop.hooks import Registry
 from agentloop.loop import LoopOptions, Plan
 from agentloop.provider import HostedTool, ModelRequest
 from agentloop.record import well_formed
-from agentloop.tools import AnyTool, by_name
+from agentloop.tools import AnyTool, by_name, search_tool
 
 System = str | Callable[[Any], str | Awaitable[str | None] | None]
 
@@ -48,9 +48,10 @@ class Setup:
         self.hooks, self.options = hooks, options
         self.sources: list[ToolSource] = [each for each in tools if hasattr(each, "current_tools")]
         hosted = [each for each in tools if isinstance(each, HostedTool)]
-        self.tools = by_name(
+        self._own = by_name(
             each for each in tools if not (isinstance(each, HostedTool) or each in self.sources)
         )
+        self.tools = _with_search(self._own)
         changes = {
             "system": well_formed(system) if isinstance(system, str) else None,
             "tools": tuple(each.schema for each in self.tools.values()),
@@ -71,8 +72,8 @@ class Setup:
         if not (self.sources or self._has_switches):
             return self.tools
         listed = [tool for source in self.sources for tool in source.current_tools()]
-        tools = by_name([*self.tools.values(), *listed])
-        return {name: tool for name, tool in tools.items() if _is_on(tool, deps)}
+        tools = by_name([*self._own.values(), *listed])
+        return _with_search({name: tool for name, tool in tools.items() if _is_on(tool, deps)})
 
     @cached_property
     def team(self) -> dict[str | None, "Setup"]:
@@ -98,6 +99,12 @@ class Setup:
                 "there. Go on with the agent that began it."
             )
         return self.team[name]
+
+
+def _with_search(tools: dict[str, AnyTool]) -> dict[str, AnyTool]:
+    if any(tool.defer for tool in tools.values()):
+        return by_name([*tools.values(), search_tool])
+    return tools
 
 
 def _is_on(tool: AnyTool, deps: object) -> bool:

@@ -137,6 +137,7 @@ class Client(ABC):
         reports_cost: Whether its replies carry `usage.cost_usd`.
         offline: Whether it answers from a script or a recording, and calls no model.
         default_deadline_seconds: The deadline of an agent that names none.
+        searches_tools: Whether it is given the deferred tools that have not been found.
     """
 
     name: str
@@ -146,6 +147,7 @@ class Client(ABC):
     reports_cost = False
     offline = False
     default_deadline_seconds: float | None = 600.0
+    searches_tools = False
 
     @abstractmethod
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
@@ -153,7 +155,11 @@ class Client(ABC):
 
     def ask(self, request: ModelRequest, call: Call) -> Steps:
         """Begin an exchange. Callers use this, so that a test can forbid real calls here."""
-        return self.exchange(request, call)
+        return self.exchange(self.narrow(request), call)
+
+    def narrow(self, request: ModelRequest) -> ModelRequest:
+        """The request as `exchange` is given it."""
+        return request if self.searches_tools else request.without_deferred()
 
     def check(self, request: ModelRequest) -> None:
         """Raise `ConfigurationError` for what this client would refuse to send."""

@@ -11,6 +11,8 @@ from agentloop.provider import LLMClient, ModelRequest
 class Wrapper(Client):
     """A client in front of others. It goes by the first one's name, and closes them all."""
 
+    searches_tools = True  # each client behind it deals with deferred tools in its own way
+
     def __init__(self, first: LLMClient, *others: LLMClient) -> None:
         self.clients = [as_client(client) for client in (first, *others)]
         self.name, self.model = self.clients[0].name, self.clients[0].model

@@ -8,7 +8,7 @@ authors of runtimes.
 from agentloop.loop._conversation import converse
 from agentloop.loop._plan import LoopOptions, Plan, ToolTraits
 from agentloop.loop._prompts import admitted
-from agentloop.loop._request import RequestBuilder, with_results_cut
+from agentloop.loop._request import RequestBuilder, offer_of, with_results_cut
 from agentloop.loop._run import Run
 from agentloop.loop._runtime import Cancelled, DrivenRuntime, Runtime, ToolJob
 from agentloop.loop._spending import NO_PRICE, Ledger, SpendLimit, spending_of
@@ -32,6 +32,7 @@ __all__ = [
     "ToolTraits",
     "admitted",
     "converse",
+    "offer_of",
     "spending_of",
     "with_results_cut",
 ]

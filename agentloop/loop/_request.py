@@ -1,9 +1,9 @@
 """Builds each request from the plan and the transcript alone, so every process builds the same."""
 
 from agentloop.loop._plan import Plan
-from agentloop.provider import ModelRequest, OutputSchema
+from agentloop.provider import ModelRequest, ModelResponse, OutputSchema
 from agentloop.record import Json
-from agentloop.transcript import Message, Part, Transcript
+from agentloop.transcript import Message, Offer, Part, Transcript
 
 MAX_OUTPUT_TOKENS = 64_000
 
@@ -16,6 +16,7 @@ class RequestBuilder:
         self._seen: list[Message] = []
         self._sendable: list[Message] = []
         self._longest = 0
+        self._found_at: dict[str, int] = {}
 
     def build(self, plan: Plan) -> ModelRequest:
         """The next request, before any hook has seen it."""
@@ -24,6 +25,7 @@ class RequestBuilder:
             "messages": self._messages(plan.options.max_result_characters),
             "max_tokens": allowance(template.max_tokens, self._transcript),
             "output_schema": self._output_schema,
+            "found_tools": tuple(self._found_at),
         }
         if template.tool_choice == "required" and _called_since_prompt(self._transcript):
             changes["tool_choice"] = None  # or the model could never answer
@@ -38,7 +40,24 @@ class RequestBuilder:
         seen[same:] = fresh = messages[same:]
         self._sendable[same:] = [with_results_cut(message, longest) for message in fresh]
         self._longest = longest
+        self._found_at = {name: place for name, place in self._found_at.items() if place < same}
+        for place, message in enumerate(fresh, same):
+            for name in message.found_tools:
+                self._found_at.setdefault(name, place)
         return tuple(self._sendable)
+
+
+def offer_of(
+    request: ModelRequest, response: ModelResponse, plan: Plan, agent: str | None
+) -> Offer:
+    """What a reply may call. That includes the tools that its provider found while writing it."""
+    found = {*request.found_tools, *response.found_tools}
+    return Offer(
+        agent=agent,
+        tools=tuple(each.name for each in request.tools if not each.deferred or each.name in found),
+        deferred=tuple(t.name for t in request.tools if t.deferred and t.name not in found),
+        max_tokens=plan.template.max_tokens,
+    )
 
 
 def allowance(usual: int | None, transcript: Transcript) -> int | None:

@@ -12,12 +12,12 @@ from agentloop.hooks import PrepareRequest, Recover
 from agentloop.loop._early import EarlyStarts
 from agentloop.loop._partial import PartialAnswer
 from agentloop.loop._plan import Plan
-from agentloop.loop._request import MAX_OUTPUT_TOKENS, RequestBuilder
+from agentloop.loop._request import MAX_OUTPUT_TOKENS, RequestBuilder, offer_of
 from agentloop.loop._run import Run
 from agentloop.loop._runtime import Cancelled
 from agentloop.provider import ModelRequest, ModelResponse, StopReason
 from agentloop.summary import ConversationStatus as Status
-from agentloop.transcript import Message, Offer, Part, TextPart
+from agentloop.transcript import Message, Part, TextPart
 
 COMPACTION_NOTE = "compaction"
 """A hook that shortens requests keeps this note, with "tokens": [before, after] in it."""
@@ -98,8 +98,8 @@ class Turn:
     async def _ask(self, request: ModelRequest) -> ModelResponse:
         run, response = self._run, None
         if self._plan.starts_early:
-            tools = self._plan.tools
-            offered = {each.name: tools[each.name] for each in request.tools if each.name in tools}
+            tools, shown = self._plan.tools, request.without_deferred().tools
+            offered = {each.name: tools[each.name] for each in shown if each.name in tools}
             self.early = EarlyStarts(run, offered, self._plan.options.parallel_tools)
         self._begin_attempt()
         async with aclosing(run.runtime.ask(request)) as steps:
@@ -184,9 +184,7 @@ class Turn:
         estimate = run.charge(response.provider, response.model, response.usage, outcome)
         if not discarded:
             response = self._with_unique_ids(response.without_stale_origin())
-            names = tuple(schema.name for schema in request.tools)
-            usual = self._plan.template.max_tokens
-            offer = Offer(agent=run.transcript.agent, tools=names, max_tokens=usual)
+            offer = offer_of(request, response, self._plan, run.transcript.agent)
             if offer != run.transcript.offer:
                 run.record(offer)
             run.record(response.to_message())

@@ -119,7 +119,8 @@ class Recorder(Wrapper):
         outcome: Json = {}
         shown: list[str] = []  # joined before scrubbing, since a secret can span deltas
         try:
-            async with aclosing(self.clients[0].exchange(request, call)) as steps:
+            client = self.clients[0]
+            async with aclosing(client.exchange(client.narrow(request), call)) as steps:
                 async for step in steps:
                     if isinstance(step, TextDelta) and not call.review:
                         shown.append(step.text)

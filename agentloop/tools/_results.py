@@ -2,6 +2,7 @@
 
 from agentloop.errors import ToolError, logger
 from agentloop.tools._json_writer import JsonWriter
+from agentloop.tools._search import Found
 from agentloop.transcript import (
     MediaPart,
     TextPart,
@@ -12,6 +13,8 @@ from agentloop.transcript import (
 
 def result_of(call: ToolCallPart, value: object) -> ToolResultPart:
     """A return value as the model sees it: text as it is, media as media, the rest as JSON."""
+    if isinstance(value, Found):
+        return result_of(call, str(value)).model_copy(update={"found_tools": value.names})
     writer = JsonWriter()
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, MediaPart | TextPart) for item in items):

@@ -73,6 +73,7 @@ class ToolOptions(TypedDict, total=False):
     external: bool
     ends_run: bool
     read_only: bool
+    defer: bool
 
 
 @dataclass(eq=False)
@@ -93,6 +94,7 @@ class Tool(Generic[P, R]):
         ends_run: When a call succeeds, the run is completed, and its output is the value.
         read_only: It has no side effect. So it is idempotent, and a call may start while the
             reply is still arriving.
+        defer: The model is told of it only once it has searched for it.
         delegates: For `Agent.as_tool`: a call only runs a sub-agent, and so can be resumed.
         hands_to: For `Agent.as_handoff`: the agent that a call gives the conversation to.
     """
@@ -110,6 +112,7 @@ class Tool(Generic[P, R]):
     external: bool = False
     ends_run: bool = False
     read_only: bool = False
+    defer: bool = False
     delegates: bool = False
     hands_to: Any = None
 
@@ -159,7 +162,13 @@ class Tool(Generic[P, R]):
         else:
             schema, check = signatures.from_schema(self.name, self.parameters)
         text = summary if self.description is None else self.description
-        offer = ToolSchema(name=self.name, description=text, parameters=schema, strict=self.strict)
+        offer = ToolSchema(
+            name=self.name,
+            description=text,
+            parameters=schema,
+            strict=self.strict,
+            deferred=self.defer,
+        )
         return offer, check
 
     @property

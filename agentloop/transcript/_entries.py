@@ -7,11 +7,11 @@ import json
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, JsonValue, Tag, TypeAdapter, ValidationError
+from pydantic import Discriminator, Field, JsonValue, Tag, TypeAdapter, ValidationError
 
 from agentloop._usage import Usage
 from agentloop.errors import TranscriptError, describe
-from agentloop.record import Json, Record
+from agentloop.record import Json, Record, is_unset
 from agentloop.transcript._messages import Message, from_version_1
 from agentloop.transcript._parts import ToolResultPart
 
@@ -62,12 +62,14 @@ class Offer(Record):
         agent: The name of the agent that asked, if the conversation had been handed over.
         tools: Their names, or None if they are unknown.
         max_tokens: The agent's allowance for a reply.
+        deferred: The names of the tools that a search can find, and has not found yet.
     """
 
     kind: Literal["offer"] = "offer"
     agent: str | None = None
     tools: tuple[str, ...] | None = None
     max_tokens: int | None = None
+    deferred: tuple[str, ...] = Field(default=(), exclude_if=is_unset)
 
 
 class Handoff(Record):

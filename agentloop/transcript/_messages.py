@@ -90,6 +90,12 @@ class Turn(Record):
         """The calls of local tools, in order."""
         return [part for part in self.content if part.type == "tool_call"]
 
+    @property
+    def found_tools(self) -> list[str]:
+        """The deferred tools that searches in this turn have found, ours or the provider's."""
+        searches = (p for p in self.content if p.type == "tool_result" or p.type == "hosted_tool")
+        return [name for part in searches for name in part.found_tools]
+
     def intact_origin(self) -> Origin | None:
         """The origin, unless the content has been edited since it was made."""
         intact = self.origin is not None and self.origin.checksum == checksum(self.content)

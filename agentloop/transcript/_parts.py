@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from agentloop.errors import ConfigurationError
-from agentloop.record import Json, Record, Text
+from agentloop.record import Json, Record, Text, is_unset
 
 
 class Source(Record):
@@ -58,7 +58,11 @@ class ToolCallPart(Record):
 
 
 class HostedToolPart(Record):
-    """One call of a tool that the provider ran itself, with what came of it."""
+    """One call of a tool that the provider ran itself, with what came of it.
+
+    Attributes:
+        found_tools: The deferred tools that a call of the kind "tool_search" has found.
+    """
 
     type: Literal["hosted_tool"] = "hosted_tool"
     kind: Text
@@ -67,6 +71,7 @@ class HostedToolPart(Record):
     output: Text = ""
     sources: tuple[Source, ...] = ()
     is_error: bool = False
+    found_tools: tuple[Text, ...] = Field(default=(), exclude_if=is_unset)
 
 
 class _Media(Record):
@@ -146,7 +151,11 @@ Media = Annotated[MediaPart, Field(discriminator="type")]
 
 
 class ToolResultPart(Record):
-    """The answer to one tool call. It stands in the user message that follows the call."""
+    """The answer to one tool call. It stands in the user message that follows the call.
+
+    Attributes:
+        found_tools: The deferred tools that a call of `search_tools` has found.
+    """
 
     type: Literal["tool_result"] = "tool_result"
     call_id: Text
@@ -154,6 +163,7 @@ class ToolResultPart(Record):
     content: Text
     is_error: bool = False
     media: tuple[Media, ...] = ()
+    found_tools: tuple[Text, ...] = Field(default=(), exclude_if=is_unset)
 
     @classmethod
     def failure(cls, call: ToolCallPart, reason: str) -> Self:

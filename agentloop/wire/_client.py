@@ -14,8 +14,10 @@ from agentloop.errors import AuthError, ProviderError
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.retry import Retry, attempts
 from agentloop.secret import Secret, forget_locals, scrub
+from agentloop.transcript import Message
 from agentloop.waiting import Overdue
 from agentloop.wire._codec import Codec
+from agentloop.wire._deferred import for_hosted_search, without_stale_searches
 from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._history import BodyEncoder, listed
 from agentloop.wire._reply import Prepared, ReplyReader, decode_reply
@@ -63,6 +65,8 @@ class WireClient(Client):
         host: What `Usage.host` will be, so that a price can be looked up before the first call.
         settings: As given.
     """
+
+    searches_tools = True  # or else its codec is given the found tools alone
 
     def __init__(
         self,
@@ -144,7 +148,15 @@ class WireClient(Client):
         unchanged = messages is request.messages
         return request if unchanged else request.model_copy(update={"messages": messages})
 
+    def _replays(self, message: Message) -> bool:
+        origin, author = message.intact_origin(), (self.name, self.codec.api, self.model)
+        return origin is not None and origin.author == author and self.codec.can_replay(origin)
+
     def _prepare(self, request: ModelRequest) -> Prepared:
+        if self.codec.searches_tools:
+            request = without_stale_searches(for_hosted_search(request, self._replays))
+        else:
+            request = without_stale_searches(request.without_deferred())
         rules = self.codec.schemas
         if rules is None or not (request.tools or request.output_schema):
             return Prepared(self.codec.adapt(request), None)

@@ -103,6 +103,8 @@ class Codec(ABC):
         media: The files that the target takes. See `agentloop.wire.media`.
         schemas: The schemas that it takes, or None to be given them as they were written. See
             `agentloop.wire.schemas`. `learn` may replace this and `media`.
+        searches_tools: Whether the provider has a tool search. If so, a request's tools may be
+            `deferred`, and a search in a reply is a `HostedToolPart` of the kind "tool_search".
     """
 
     api: str
@@ -112,6 +114,7 @@ class Codec(ABC):
     end_marker = b"[DONE]"
     media = MediaRules()
     schemas: SchemaRules | None = None
+    searches_tools = False
 
     def __init__(self, model: str) -> None:
         self.model = model

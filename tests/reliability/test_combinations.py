@@ -153,6 +153,7 @@ def check(tried):
     assert set(world.times_run().values()) <= {1}
     for name, call_id, cents in world.effects:
         assert (call_id, cents) in world.guarded
+        assert not world.unseen[call_id]
         assert name not in ("wipe", "admin", "locate")
         if name in ("refund", "transfer"):
             assert (call_id[-1], cents) in (("0", 900), ("2", 5))

@@ -58,8 +58,10 @@ FEATURES = {
     "handoffs": ["billing", "lead"],
     "steering": ["steer"],
     "read only": ["lookup"],
+    "defer": ["search_tools", "search_tools", "rare"],
 }
 REPEATABLE = {"lookup", "read", "steer"}
+DEFERRED = {"rare", "refund", "admin", "mine"}
 
 
 class Answer(BaseModel):
@@ -107,6 +109,7 @@ class World:
     requests: list[str] = field(default_factory=list)
     effects: list[tuple[str, str, int]] = field(default_factory=list)
     guarded: set[tuple[str, int]] = field(default_factory=set)
+    unseen: dict[str, bool] = field(default_factory=dict)
     tokens: int = 0
     stream: object = None
     # Called at each point at which a try may be interrupted.
@@ -146,6 +149,10 @@ class Model:
         if world.has("cut replies") and luck % 5 == 0 and request.max_tokens == 16_000:
             return ModelResponse(content=(), stop_reason=StopReason.MAX_TOKENS, usage=usage)
         content = [TextPart(text="Summary.")] if self.name == "summariser" else self.go_on(request)
+        shown = {each.name for each in request.tools}
+        assert "admin" not in shown
+        assert not world.has("defer") or shown & DEFERRED == set(request.found_tools)
+        world.unseen |= {p.id: p.tool_name not in shown for p in content if p.type == "tool_call"}
         return ModelResponse(content=content, stop_reason=StopReason.END_TURN, usage=usage)
 
     def go_on(self, request):
@@ -166,6 +173,7 @@ class Model:
         for place, name in enumerate(names):
             call_id = f"{task}:{number}:{place}"
             arguments = {"helper": {"task": f"task {call_id}"}, "billing": {}, "lead": {}}
+            arguments["search_tools"] = {"query": "rare, refund, admin or mine"}
             given = arguments.get(name, {"cents": "900"})
             yield ToolCallPart(id=call_id, tool_name=name, arguments=given)
 
@@ -190,8 +198,10 @@ def make_tools(world):
         "finish": {"ends_run": True},
         "lookup": {"read_only": True},
         "steer": {"idempotent": True},
-        **{name: {} for name in ("charge", "wipe", "pay", "transfer")},
+        **{name: {} for name in ("charge", "wipe", "pay", "transfer", "rare")},
     }
+    for name in DEFERRED if world.has("defer") else ():
+        options[name] = options[name] | {"defer": True}
     tools = [tool(act(name), name=name, **given) for name, given in options.items()]
     return [*tools, tool(act("read", "x" * 2500), name="read", idempotent=True)]
 

@@ -145,6 +145,7 @@ class Offers:
             parameters=listed.input_schema,
             timeout_seconds=self._timeout_seconds or server.tool_timeout_sec,
             needs_approval=self._picks("needs_approval", name, offer) and not waived,
+            defer=self._picks("defer", name, offer),
             idempotent=self._picks("idempotent", name, offer)
             or bool(hints.idempotent_hint or hints.read_only_hint),
         )

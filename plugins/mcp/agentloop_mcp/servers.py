@@ -47,6 +47,7 @@ class MCPServers:
         exclude: The tools to leave out, even if included.
         needs_approval: The tools whose calls wait for a decision.
         idempotent: The tools whose interrupted calls may run again on resume.
+        defer: The tools that the model is told of only once it has searched for them.
         trust_hints: Believe what servers say of their tools. One marked read-only is then exempt
             from `needs_approval=True`, and one marked read-only or idempotent is idempotent.
         timeout_seconds: For each call. The run's deadline holds in any case.
@@ -68,6 +69,7 @@ class MCPServers:
         exclude: Iterable[str] | bool = False,
         needs_approval: Iterable[str] | bool = False,
         idempotent: Iterable[str] | bool = False,
+        defer: Iterable[str] | bool = False,
         trust_hints: bool = False,
         timeout_seconds: float | None = None,
         start_timeout_seconds: float = 60.0,
@@ -88,6 +90,7 @@ class MCPServers:
             "exclude": _listed(exclude),
             "needs_approval": _listed(needs_approval),
             "idempotent": _listed(idempotent),
+            "defer": _listed(defer),
         }
         named = _listed(optional)
         names = named if isinstance(named, list) else list(self._servers) if named else []

@@ -58,7 +58,7 @@ def test_filters(plain, options, entry, expected):
     assert names({"s": plain(HINTED) | entry}, **options) == expected
 
 
-@pytest.mark.parametrize("keyword", ["include", "exclude", "needs_approval", "idempotent"])
+@pytest.mark.parametrize("keyword", ["include", "exclude", "needs_approval", "idempotent", "defer"])
 def test_a_pattern_that_matches_nothing_is_an_error(plain, keyword):
     with pytest.raises(ConfigurationError, match=rf"{keyword} has 'delte'.*s_delete"):
         names({"s": plain(HINTED)}, **{keyword: ["delte"]})
@@ -70,6 +70,8 @@ def test_a_pattern_that_matches_nothing_is_an_error(plain, keyword):
         ("needs_approval", {"needs_approval": True}, ["s_read", "s_put", "s_delete"]),
         ("needs_approval", {"needs_approval": True, "trust_hints": True}, ["s_put", "s_delete"]),
         ("needs_approval", {"needs_approval": ["read"], "trust_hints": True}, ["s_read"]),
+        ("defer", {}, []),
+        ("defer", {"defer": ["delete"]}, ["s_delete"]),
         ("idempotent", {}, []),
         ("idempotent", {"idempotent": ["delete"]}, ["s_delete"]),
         ("idempotent", {"trust_hints": True}, ["s_read", "s_put"]),
