@@ -98,8 +98,11 @@ class Compaction:
         messages = request.messages
         excess = request_tokens(_shortened(request, cut)) - target
         starts = [n for n, message in enumerate(messages) if message.role == "assistant"]
-        # The last exchange stays, since the model has yet to answer its results.
-        last = len(messages) if messages[-1].written_by_user else max(starts, default=1)
+        # The last exchange stays while the model has yet to read its results, which a message
+        # from the user may follow.
+        last = max(starts, default=1)
+        if starts and messages[-1].written_by_user and not messages[last].tool_calls:
+            last = len(messages)
         for n in range(max(cut.cleared, cut.dropped), 0 if self._summariser else last):
             if excess > 0:
                 excess -= message_tokens(messages[n]) - message_tokens(_cleared(messages[n]))
@@ -116,9 +119,13 @@ class Compaction:
         if request_tokens(_shortened(request, deeper)) < size:
             return deeper
         # The last results alone are too much. The model gets part of them, or it would ask again.
-        place, limits = len(request.messages) - 1, _limits(cut)
-        lengths = [len(result.content) for result in request.messages[-1].tool_results]
-        if longest := limits.get(place) or max(lengths, default=0):
+        messages, limits = request.messages, _limits(cut)
+        place = max((n for n, each in enumerate(messages) if not each.written_by_user), default=0)
+        lengths = [len(result.content) for result in messages[place].tool_results]
+        longest = limits.get(place) or max(lengths, default=0)
+        if longest <= MIN_CUT and messages[-1].written_by_user:
+            return cut._replace(dropped=len(messages))  # so that a new prompt can always be asked
+        if longest:
             limits[place] = max(longest // 2, MIN_CUT)
         return cut._replace(longest=[[n, limit] for n, limit in limits.items() if n >= cut.cleared])
 

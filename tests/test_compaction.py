@@ -7,6 +7,7 @@ from agentloop import Agent, Compaction, Transcript
 from agentloop.errors import ContextLengthExceeded
 from agentloop.provider import Usage
 from agentloop.testing import FakeClient, call
+from agentloop.transcript import ToolResultPart
 
 
 class SmallModel:
@@ -112,3 +113,19 @@ def test_a_history_too_long_for_the_summariser_is_summarised_in_pieces(mode):
     told = "".join(messages[0].text for messages in scribe.accepted)
     kept = "".join(r.content for message in model.accepted[0] for r in message.tool_results)
     assert (len(scribe.accepted) > 1, (told + kept).count("x")) == (True, 30 * 1200)
+
+
+@pytest.mark.parametrize("limit", [None, 500])
+@pytest.mark.parametrize("huge", ["result", "arguments"])
+def test_unread_results_outlast_a_message_that_follows_them_if_they_can(limit, huge):
+    asked = call("read", n="1" * (20_000 if huge == "arguments" else 1))
+    transcript = Transcript()
+    transcript.add_user_message("Read the book.")
+    transcript.apply(reply(asked).to_message())
+    transcript.apply(ToolResultPart(call_id=asked.id, tool_name="read", content="x" * 20_000))
+    transcript.add_user_message("Hurry.")
+    model = SmallModel(0)
+    Agent([read], client=model, hooks=[Compaction(limit)]).converse(transcript)
+    (sent,) = model.accepted
+    assert sent[-1].text.endswith("Hurry.")
+    assert any(message.tool_results for message in sent) == (huge == "result")
