@@ -68,5 +68,5 @@ nav:
       - guarantees.md
       - speed.md
       - architecture.md
-      - coming-from-based-models.md
+      - switching.md
       - contributing.md
