@@ -9,6 +9,7 @@ import httpx
 import httpx2
 import pytest
 from agentloop_anthropic.testing import messages_reply
+from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
 from waits import wait_until
 
@@ -20,6 +21,7 @@ APIS = {
     "chat": ("compatible", chat_reply),
     "responses": ("openai", responses_reply),
     "messages": ("anthropic", messages_reply),
+    "gemini": ("gemini", gemini_reply),
 }
 HTTPX = {"httpx": httpx.Client, "httpx_async": httpx.AsyncClient}
 HTTPX2 = {"httpx2": httpx2.Client, "httpx2_async": httpx2.AsyncClient}

@@ -156,6 +156,7 @@ def test_cached_tokens_cost_the_same_however_an_api_counts_them(each_api, mode):
         "chat": {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900}},
         "responses": {"input_tokens": 1000, "input_tokens_details": {"cached_tokens": 900}},
         "messages": {"input_tokens": 100, "cache_read_input_tokens": 900, "output_tokens": 0},
+        "gemini": {"promptTokenCount": 1000, "cachedContentTokenCount": 900},
     }
     prices = Prices({each_api.provider: {"input_mtok": 10, "output_mtok": 0, "cache_read_mtok": 1}})
     each_api.server.add(each_api.reply("Hi", usage=usage[each_api.api]))

@@ -53,6 +53,8 @@ def classify(body: Any, status: int | None) -> errors.ProviderError:
     status = status or (code if isinstance(code, int) and code >= 400 else None)
     status = status or _STATUS_OF_NAME.get(str(fields.get("status")))
     message = error_message(body)
+    if fields.get("type") == "insufficient_quota":  # gateways report theirs as OpenAI does
+        return errors.InsufficientCredits(message)
     kind = _by_details(details) or _by_wording(message, status) or _BY_STATUS.get(status)
     return (kind or error_class(status))(message, retry_after=_delay(details, message))
 

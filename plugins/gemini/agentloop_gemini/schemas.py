@@ -26,18 +26,23 @@ def fitted(schema: Json) -> Json:
     """
     definitions = {f"#/$defs/{name}": each for name, each in schema.get("$defs", {}).items()}
     definitions["#"] = {name: value for name, value in schema.items() if name != "$defs"}
-    uses = {name: set(_references(each)) for name, each in definitions.items()}
-    forms = {name: _fit(each, _leading_to(name, uses)) for name, each in definitions.items()}
+    users: dict[str, set[str]] = {}
+    for name, each in definitions.items():
+        for reference in _references(each):
+            users.setdefault(reference, set()).add(name)
+    forms = {name: _fit(each, _leading_to(name, users)) for name, each in definitions.items()}
     root = forms.pop("#")
     named = {name.removeprefix("#/$defs/"): form for name, form in forms.items()}
     return {**root, "$defs": named} if named else root
 
 
-def _leading_to(goal: str, uses: dict[str, set[str]]) -> set[str]:
+def _leading_to(goal: str, users: dict[str, set[str]]) -> set[str]:
     """The references from which `goal` can be reached, and `goal` itself."""
-    found = newest = {goal}
-    while newest := {name for name, used in uses.items() if name not in found and used & newest}:
-        found = found | newest
+    found, waiting = {goal}, [goal]
+    while waiting:
+        new = users.get(waiting.pop(), set()) - found
+        found |= new
+        waiting += new
     return found
 
 

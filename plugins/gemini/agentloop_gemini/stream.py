@@ -1,7 +1,9 @@
 """Rebuilds a reply from a stream, each of whose events is a partial reply.
 
-Nothing marks the end, and usage may follow the finish reason. So a stream is read until it closes,
-and is whole if its last content came with a finish reason or was followed by one.
+A stream is whole if its last content came with a finish reason or was followed by one. Nothing
+marks its end, and some gateways put a finish reason on every event, or the usage after it. So only
+Google's own ending stops the reading early: a finish reason and the total, after an event
+that had no finish reason.
 """
 
 from collections.abc import Iterator
@@ -23,6 +25,7 @@ class GeminiStream:
     """A `StreamDecoder`."""
 
     ended = False
+    _is_under_way = False
 
     def __init__(self, model: str) -> None:
         self.usage: Usage | None = None
@@ -47,6 +50,10 @@ class GeminiStream:
             known = {} if "totalTokenCount" in used else self._reply.get("usageMetadata", {})
             self._reply["usageMetadata"] = known | used
             self.usage = read_usage(self._reply, str(self._reply.get("modelVersion", self._model)))
+        finished = self._candidate.get("finishReason")
+        has_total = isinstance(used, dict) and "totalTokenCount" in used
+        self.ended = bool(self._is_under_way and finished and has_total)
+        self._is_under_way = not finished
         return deltas
 
     def reply(self) -> Json | None:

@@ -195,6 +195,7 @@ def test_all_that_is_billed_is_reported(gemini, server, mode, model, searches):
         gemini_reply("Six.", groundingMetadata={"groundingChunks": [7], "webSearchQueries": None}),
         gemini_reply({"newKindOfPart": {}}, "Six."),
         [event({"text": "Si"}), event({"text": "x."}, finishReason="STOP")],
+        Reply.sse([event({"text": t}, usage=USAGE, finishReason="STOP") for t in ("S", "i", "x.")]),
     ],
 )
 def test_an_oddity_does_not_cost_the_answer(gemini, server, mode, reply):
