@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ToolSchema
@@ -11,6 +11,7 @@ from agentloop.transcript import MediaPart, Message, ToolResultPart
 from agentloop.wire import Json
 from agentloop.wire.media import COMMON_IMAGES, PDF, MediaRules
 from agentloop.wire.schemas import SchemaRules, StrictRules, strict_schema
+from agentloop_anthropic.caching import MarkedTool
 from agentloop_anthropic.models import StrictLimits
 
 if TYPE_CHECKING:
@@ -119,4 +120,8 @@ def definition(tool: ToolSchema, strict: Json | None) -> types.ToolParam:
         entry["description"] = tool.description
     if strict:
         entry["strict"] = True
+    if tool.deferred:
+        entry["defer_loading"] = True
+    if isinstance(tool, MarkedTool):
+        entry["cache_control"] = cast("types.CacheControlEphemeralParam", tool.marker)
     return entry

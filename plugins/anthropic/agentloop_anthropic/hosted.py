@@ -42,6 +42,10 @@ _DECLARATIONS: dict[str, ToolUnionParam] = {
     },
     "code_execution": {"type": "code_execution_20250825", "name": "code_execution"},
 }
+TOOL_SEARCH: ToolUnionParam = {
+    "type": "tool_search_tool_bm25_20251119",
+    "name": "tool_search_tool_bm25",
+}
 
 
 class Container(NamedTuple):
@@ -82,6 +86,11 @@ def declaration(tool: HostedTool) -> ToolUnionParam:
     return cast("ToolUnionParam", {**_DECLARATIONS[tool.kind], **options})
 
 
+def searches_tools(request: ModelRequest) -> bool:
+    """Whether the request needs the tool search."""
+    return any(tool.deferred for tool in request.tools)
+
+
 def call_part(block: Json) -> HostedToolPart:
     """A call that has no result yet."""
     name, arguments = block["name"], block["input"]
@@ -102,12 +111,15 @@ def earlier_call(block: Json, request: ModelRequest) -> HostedToolPart:
 
 
 def _kind(name: str) -> str:
+    if name.startswith("tool_search"):
+        return "tool_search"
     return "code_execution" if name.endswith("code_execution") else name
 
 
 def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
     """The call, and what came of it."""
     result, output, pages, failed = block["content"], "", [], False
+    found: tuple[str, ...] = ()
     if isinstance(result, list):
         pages = result
     elif "error_code" in result:
@@ -117,6 +129,9 @@ def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
         document = result["content"]
         pages = [{"url": result["url"], "title": document.get("title")}]
         output = document["source"]["data"] if document["source"]["type"] == "text" else ""
+    elif "tool_references" in result:
+        found = tuple(reference["tool_name"] for reference in result["tool_references"])
+        output = ", ".join(found)
     elif "return_code" in result:
         output = (result.get("stdout") or "") + (result.get("stderr") or "")
         failed = result["return_code"] != 0
@@ -129,6 +144,7 @@ def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
         output=output,
         sources=tuple(Source(url=page.get("url"), title=page.get("title")) for page in pages),
         is_error=failed,
+        found_tools=found,
     )
 
 
@@ -174,6 +190,6 @@ def without_broken_pairs(
                 give_up()
             elif not waiting:
                 span.clear()
-    if not request.hosted_tools:
+    if not (request.hosted_tools or searches_tools(request)):
         give_up()
     return request.model_copy(update={"messages": tuple(messages)})

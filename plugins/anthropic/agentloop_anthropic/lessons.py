@@ -27,6 +27,7 @@ _GRAMMAR = (
 class Feature(Enum):
     """What a request can do without, and the refusals that blame it. The first goes first."""
 
+    TOOL_SEARCH = r"tool_search|defer_loading|tool.reference"
     BINDING = r"thinking-binding|block_binding|invalid beta flag"
     THINKING = r"adaptive|thinking\.(type|display)|(^|: )thinking: "
     EFFORT = r"\beffort\b|output_config: "

@@ -13,6 +13,7 @@ from agentloop.wire import Codec, Decoded, Items, Json, schema_in_prompt
 from agentloop.wire.schemas import PLAINEST
 from agentloop.wire.truncation import check_prompt
 from agentloop_anthropic import blocks, hosted, replies
+from agentloop_anthropic.caching import MarkedMessage, SystemPrompts, with_inner_markers
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.hosted import Container
 from agentloop_anthropic.lessons import Feature, Lessons
@@ -62,6 +63,8 @@ class MessagesCodec(Codec):
         self._traits = traits_of(model, surely_claude=cloud)
         self._may_cut_prompts = self_hosted and not self._traits.is_claude
         self._lessons = Lessons(refused={Feature.REQUEST_MARKER} if cloud else set())
+        self._system_prompts = SystemPrompts()
+        self.searches_tools = self._traits.searches_tools
         self.media = blocks.CLAUDE_MEDIA if self._traits.is_claude else blocks.ANY_MEDIA
 
     def _uses(self, feature: Feature) -> bool:
@@ -78,6 +81,8 @@ class MessagesCodec(Codec):
             betas = filter(None, (headers.get("anthropic-beta", self._betas), BINDING_BETA))
             headers["anthropic-beta"] = ",".join(betas)
             request = request.model_copy(update={"extra_headers": headers})
+        if marker := self._cache_marker(request):
+            request = with_inner_markers(request, dict(marker))
         return request
 
     def _native_schema(self, request: ModelRequest) -> Json | None:
@@ -113,9 +118,8 @@ class MessagesCodec(Codec):
         marker = self._cache_marker(request)
         if request.system and request.system.strip():
             system: types.TextBlockParam = {"type": "text", "text": request.system}
-            # Its own marker lets other conversations of the agent read the tools and system prompt.
-            shared = marker and (request.tools or request.hosted_tools or request.cache)
-            fields["system"] = [{**system, "cache_control": marker} if shared else system]
+            shared = self._system_marker(request)
+            fields["system"] = [{**system, "cache_control": shared} if shared else system]
         if marker and self._uses(Feature.REQUEST_MARKER):
             fields["cache_control"] = marker
         if request.stop_sequences:
@@ -137,15 +141,23 @@ class MessagesCodec(Codec):
         return {**fields, **{name: value for name, value in others.items() if value is not None}}
 
     def _cache_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
-        """Writing the cache costs extra, so by default it waits for a sign of more calls."""
-        if not self._traits.is_claude and request.cache is None:
+        """For the whole request. By default it waits for a sign that the conversation goes on."""
+        goes_on = request.tools or request.hosted_tools or len(request.messages) > 1
+        return self._allowed_marker(request) if goes_on or request.cache else None
+
+    def _system_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
+        """A marker of its own lets other conversations read the system prompt."""
+        if marker := self._allowed_marker(request):
+            if self._system_prompts.is_repeated(request, marker.get("ttl", "5m")):
+                return marker
+        return self._cache_marker(request)
+
+    def _allowed_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
+        if not (self._traits.is_claude if request.cache is None else request.cache):
             return None
         if not self._uses(Feature.CACHING):
             if request.cache:
                 self.ignore("cache")
-            return None
-        likely = request.tools or request.hosted_tools or len(request.messages) > 1
-        if not (likely if request.cache is None else request.cache):
             return None
         # A marker may not outlive an earlier one, so all take the lifetime that the user chose.
         chosen = request.extra_body.get("cache_control") or {}
@@ -216,12 +228,13 @@ class MessagesCodec(Codec):
         return None
 
     def encode_tools(self, request: ModelRequest) -> Items:
-        """Our tools, and then Anthropic's."""
+        """Our tools, and then Anthropic's, with its search if any of ours is deferred."""
         names = [tool.name for tool in request.tools] + [t.kind for t in request.hosted_tools]
         if twice := [tool.kind for tool in request.hosted_tools if names.count(tool.kind) > 1]:
             raise ConfigurationError(f"Two tools are named {twice[0]}: rename or remove one.")
         ours = map(blocks.definition, request.tools, self._strict_tools(request))
-        return [*ours, *map(hosted.declaration, request.hosted_tools)]
+        search = [hosted.TOOL_SEARCH] if hosted.searches_tools(request) else []
+        return [*ours, *map(hosted.declaration, request.hosted_tools), *search]
 
     def _strict_tools(self, request: ModelRequest) -> list[Json | None]:
         if not self._uses(Feature.STRICT_TOOLS):
@@ -230,7 +243,10 @@ class MessagesCodec(Codec):
 
     def encode_message(self, message: Message) -> Items:
         """One message of blocks."""
-        return [{"role": message.role, "content": blocks.content_of(message)}]
+        content: list[Any] = blocks.content_of(message)
+        if isinstance(message, MarkedMessage):
+            content[-1] = {**content[-1], "cache_control": message.marker}
+        return [{"role": message.role, "content": content}]
 
     def can_replay(self, origin: Origin) -> bool:
         """Whether the server has yet to refuse this turn."""
@@ -290,17 +306,20 @@ class MessagesCodec(Codec):
         )
         if not self._uses(Feature.RICH_SCHEMAS):
             self.schemas = PLAINEST
+        if not self._uses(Feature.TOOL_SEARCH):
+            self.searches_tools = False
         return learned
 
     def _features_in(self, request: ModelRequest) -> set[Feature]:
         thinking, marker = self._thinking(request), self._cache_marker(request)
         present = {
+            Feature.TOOL_SEARCH: self.searches_tools and hosted.searches_tools(request),
             Feature.BINDING: thinking and "block_binding" in thinking,
             Feature.THINKING: thinking,
             Feature.EFFORT: request.reasoning_effort in self._traits.efforts,
             Feature.TEMPERATURE: request.temperature is not None,
             Feature.REQUEST_MARKER: marker,
-            Feature.CACHING: marker,
+            Feature.CACHING: self._system_marker(request),
             Feature.STRICT_TOOLS: any(tool.strict for tool in request.tools),
             Feature.SCHEMA_MODE: request.output_schema,
             Feature.RICH_SCHEMAS: request.tools,

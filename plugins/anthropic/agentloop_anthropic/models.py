@@ -25,6 +25,7 @@ class Traits(NamedTuple):
         adaptive: Whether it takes `thinking: {"type": "adaptive"}`.
         bound: Whether its thinking is valid only while all that precedes it stays the same.
         forcible: Whether it can be made to call a tool.
+        searches_tools: Whether it has Anthropic's search for deferred tools.
     """
 
     is_claude: bool = True
@@ -32,6 +33,7 @@ class Traits(NamedTuple):
     adaptive: bool = False
     bound: bool = False
     forcible: bool = True
+    searches_tools: bool = True
     strict_limits: StrictLimits = StrictLimits()
 
 
@@ -39,10 +41,12 @@ def traits_of(model: str, *, surely_claude: bool = False) -> Traits:
     """The traits of a model. One newer than those known is taken to be like the latest."""
     name = model.lower()
     if not (match := _NAME.search(name)):
-        return Traits() if surely_claude or "claude" in name else Traits(False, efforts=())
+        is_claude = surely_claude or "claude" in name
+        return Traits() if is_claude else Traits(False, efforts=(), searches_tools=False)
     family, version = match[1], (int(match[2]), int(match[3] or 0))
     if version < (4, 6):
-        return Traits(efforts=_EFFORTS[:3] if (family, version) == ("opus", (4, 5)) else ())
+        efforts = _EFFORTS[:3] if (family, version) == ("opus", (4, 5)) else ()
+        return Traits(efforts=efforts, searches_tools=version >= (4, 5))
     bound = version >= (5, 1)
     return Traits(
         efforts=_EFFORTS[:4] if version == (4, 6) else _EFFORTS,

@@ -99,6 +99,8 @@ def _through_sdk(client: Any, model: str, settings: Settings) -> WireClient:
     )
     if cloud:
         codec.media = _CLOUDS[cloud].media
+    if cloud == "AnthropicBedrock":
+        codec.searches_tools = False
     return WireClient(codec, endpoint, settings, transport)
 
 

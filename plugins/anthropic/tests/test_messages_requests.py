@@ -74,7 +74,7 @@ def test_without_tools_caching_starts_at_the_second_turn(server, claude):
     agent.converse(transcript)
     first, second = (request.json for request in server.requests)
     assert (first.get("cache_control"), second["cache_control"]) == (None, MARKER)
-    assert first["system"] == second["system"]
+    assert second["system"] == [first["system"][0] | {"cache_control": {"type": "ephemeral"}}]
 
 
 def test_caching_can_be_forced_forbidden_and_lengthened(sent):

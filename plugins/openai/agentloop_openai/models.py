@@ -29,6 +29,7 @@ class Model(NamedTuple):
         tools_on_chat: Whether OpenAI's Chat Completions lets it call tools.
         is_openais: Whether it is one of OpenAI's hosted models.
         cache_breakpoints: Whether it takes them, and `prompt_cache_options`.
+        searches_tools: Whether it has the Responses API's search for deferred tools.
         is_hosted: Whether only its vendor's services run it.
         is_mistrals: Their templates check ids and the order of roles, whoever serves them.
     """
@@ -38,6 +39,7 @@ class Model(NamedTuple):
     tools_on_chat: ToolsOnChat
     is_openais: bool
     cache_breakpoints: bool
+    searches_tools: bool
     is_hosted: bool
     is_mistrals: bool
 
@@ -54,6 +56,7 @@ def model_named(name: str) -> Model:
         tools_on_chat=next(tools, "yes"),
         is_openais=bool(re.match(r"(ft:)?(gpt-\d|o\d)", name)),
         cache_breakpoints=bool(re.match(r"gpt-(5\.[6-9]|[6-9])", name)),
+        searches_tools=bool(re.match(r"gpt-(?!5\.4-nano)(5\.[4-9]|[6-9])", name)),
         is_hosted=bool(re.match(r"gpt-\d|o\d|claude|gemini|grok", bare)),
         is_mistrals=bool(re.search(_MISTRAL, name.lower())),
     )

@@ -26,6 +26,7 @@ from agentloop_openai.codec import (
 from agentloop_openai.quirks import Quirks
 from agentloop_openai.responses_replay import StaleTurns, as_input
 from agentloop_openai.responses_reply import read_response, response_usage
+from agentloop_openai.responses_search import blames_search, with_matching_namespaces
 from agentloop_openai.responses_stream import ResponsesStream
 
 if TYPE_CHECKING:
@@ -50,6 +51,16 @@ class ResponsesCodec(OpenAIStyleCodec):
         # This API also reads text, spreadsheets and office files.
         super().__init__(model, quirks._replace(media=quirks.media._replace(document_types=None)))
         self._stale = StaleTurns()
+        self.searches_tools = quirks.openai_features and self.traits.searches_tools
+
+    def adapt(self, request: ModelRequest) -> ModelRequest:
+        """Also keep the calls of found tools in step with how those tools are declared."""
+        return super().adapt(with_matching_namespaces(request, self._is_replayed))
+
+    def _is_replayed(self, message: Message) -> bool:
+        origin = message.intact_origin()
+        is_ours = origin is not None and (origin.api, origin.model) == (self.api, self.model)
+        return origin is not None and is_ours and self.can_replay(origin)
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Json:
         """The fields that are set."""
@@ -115,7 +126,11 @@ class ResponsesCodec(OpenAIStyleCodec):
             }
             if tool.description:
                 function["description"] = tool.description
+            if tool.deferred:
+                function["defer_loading"] = True
             tools.append(function)
+        if any(tool.deferred for tool in request.tools):
+            tools.append({"type": "tool_search"})
         return [*tools, *map(_hosted, request.hosted_tools)]
 
     def encode_preamble(self, request: ModelRequest) -> Items:
@@ -136,6 +151,9 @@ class ResponsesCodec(OpenAIStyleCodec):
         """Also stop referring to what the server has forgotten."""
         refused = isinstance(error, BadRequestError)
         if refused and self._stale.learn(str(error), request.messages):
+            return True
+        if refused and self.searches_tools and blames_search(str(error), request):
+            self.searches_tools = False
             return True
         return super().learn(error, request)
 

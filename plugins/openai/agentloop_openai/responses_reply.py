@@ -130,8 +130,19 @@ def _code(item: Json) -> list[HostedToolPart]:
     return [part]
 
 
+def _found_tools(item: Json) -> list[HostedToolPart]:
+    """A tool comes as it is, or inside a namespace."""
+    tools = [member for tool in item["tools"] for member in tool.get("tools") or [tool]]
+    names = tuple(tool["name"] for tool in tools if tool.get("name"))
+    part = HostedToolPart(
+        kind="tool_search", id=item.get("id") or "", output=", ".join(names), found_tools=names
+    )
+    return [part]
+
+
 _READERS: dict[str, Callable[[Json], Sequence[Part]]] = {
     "reasoning": _reasoning,
     "web_search_call": _search,
     "code_interpreter_call": _code,
+    "tool_search_output": _found_tools,
 }
