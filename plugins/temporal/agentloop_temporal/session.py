@@ -19,11 +19,11 @@ from agentloop import Agent, events
 from agentloop.agent import RunOptions
 from agentloop.errors import OutputInvalid, ProviderError, StoreError, ToolError
 from agentloop.hooks import BeforePrompt, PrepareRequest
-from agentloop.loop import Plan, RequestBuilder, ToolJob
+from agentloop.loop import Plan, RequestBuilder, ToolJob, offer_of
 from agentloop.provider import ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationStatus, ConversationSummary
 from agentloop.tools import CheckedCall, result_of_error
-from agentloop.transcript import Message, Offer, ToolCallPart, ToolResultPart, Transcript
+from agentloop.transcript import Message, ToolCallPart, ToolResultPart, Transcript
 from agentloop_temporal import logs
 from agentloop_temporal.faults import Fault, fault_of
 from agentloop_temporal.questions import read_question, write_value
@@ -262,10 +262,9 @@ class Session:
             return outcome
         ending = Transcript(messages=self._transcript.messages[-1:])
         ending.apply(outcome.to_message())
-        names, usual = tuple(schema.name for schema in request.tools), plan.template.max_tokens
         return StepResult(
             response=outcome,
-            offer=Offer(agent=self._transcript.agent, tools=names, max_tokens=usual),
+            offer=offer_of(request, outcome, plan, self._transcript.agent),
             findings=await self._review(ending),
             estimate=self._priced(outcome.provider, outcome.model, outcome.usage).estimate,
         )

@@ -175,6 +175,17 @@ ONE_BY_ONE = tool(add, parallel_safe=False)
 SCENES = {
     "a tool round": lambda: scene("completed", adding("a"), "Five.", system="Be brief."),
     "several messages": lambda: scene("completed", "One.", adding("a"), "Two.", then=["More", {}]),
+    "deferred tools": lambda: scene(
+        "completed",
+        adding("too early"),
+        call("s", "search_tools", query="add"),
+        adding("a"),
+        "Five.",
+        [HostedToolPart(kind="tool_search", found_tools=("polite",)), call("p", "polite")],
+        "No such order.",
+        tools=[tool(add, defer=True), tool(polite, defer=True)],
+        then=["More"],
+    ),
     "calls in order": lambda: scene(
         "completed", [adding(c) for c in "abc"], "Done.", tools=[ONE_BY_ONE]
     ),
