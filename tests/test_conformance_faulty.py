@@ -19,7 +19,7 @@ from agentloop.retry import Retrying
 from agentloop.testing import Mode, Reply
 from agentloop.testing.conformance import ProviderConformance
 from agentloop.testing.conformance._over_http import KEY
-from agentloop.transcript import TextPart, ToolCallPart
+from agentloop.transcript import AudioPart, TextPart, ToolCallPart
 
 
 def same(value):
@@ -110,6 +110,14 @@ def half_a_call(error):
 
 def mute(parts):
     return [p.model_copy(update={"content": ""}) if p.type == "tool_result" else p for p in parts]
+
+
+def deaf(parts):
+    return [part for part in parts if part.type != "audio"]
+
+
+def sending_drawings(message):
+    return message.model_copy(update={"stop_reason": None})
 
 
 def logging_the_key(settings):
@@ -204,6 +212,11 @@ FAULTS = [
     ("no_media_of_a_tool_blocks_the_conversation", {"request": with_messages(with_parts(mute))}),
     ("an_awkward_schema_is_offered_whole_and_can_be_called", {"request": changing(tools=())}),
     ("a_stream_that_skips_to_its_last_event_gives_no_half_call", {"error": half_a_call}),
+    ("audio_and_video_are_taken_or_refused_by_name", {"request": with_messages(with_parts(deaf))}),
+    (
+        "an_image_that_another_model_made_blocks_no_later_turn",
+        {"request": with_messages(sending_drawings)},
+    ),
     ("no_option_is_dropped_silently", {"request": changing(tool_choice=None)}),
     (
         "each_claimed_hosted_tool_is_sent",
@@ -245,6 +258,7 @@ def run_check(name, faults, caplog):
     suite = Suite()
     check = getattr(suite, f"test_{name}")
     fixtures = {"mode": Mode(False, True), "caplog": caplog, "sample": faults.get("sample")}
+    fixtures["part"] = AudioPart.from_bytes(b"RIFF", "audio/wav")
     with ExitStack() as suite._opened:
         check(*[fixtures[wanted] for wanted in inspect.signature(check).parameters])
 

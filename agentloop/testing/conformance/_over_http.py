@@ -215,7 +215,11 @@ class ProviderConformance(ClientConformance):
         drawn = Message(role="assistant", content=(_IMAGE,), stop_reason=StopReason.END_TURN)
         history = (*REQUEST.messages, drawn, Message.from_prompt("And the milk?"))
         client = self.scripted(self._reply("Here."))
-        assert client.complete(REQUEST.model_copy(update={"messages": history})).text == "Here."
+        try:
+            response = client.complete(REQUEST.model_copy(update={"messages": history}))
+        except errors.ConfigurationError:
+            pytest.fail("Send a note for what another model generated. The kit's Rebuilder does.")
+        assert response.text == "Here."
 
     def test_an_awkward_schema_is_offered_whole_and_can_be_called(self, mode: Mode) -> None:
         awkward = ToolSchema(name="look_up", parameters=_AWKWARD_SCHEMA, strict=True)
