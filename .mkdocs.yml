@@ -39,6 +39,7 @@ nav:
       - guides/storage.md
       - guides/limits.md
       - guides/prices.md
+      - guides/batches.md
       - guides/staying-up.md
       - guides/hosted-tools.md
       - guides/mcp.md

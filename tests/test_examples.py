@@ -6,7 +6,6 @@ import runpy
 import socket
 import subprocess
 import sys
-from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
@@ -15,6 +14,7 @@ import httpx
 import obliging
 import pytest
 from agentloop_anthropic.testing import CITED, SEARCH, messages_reply
+from agentloop_batch.testing import BatchApis
 from agentloop_openai.testing import chat_reply, responses_reply
 from scenes import chat_env
 
@@ -88,25 +88,29 @@ def test_the_research_agent_cites_and_falls_back(server, monkeypatch, capsys, an
 
 def test_the_batch_of_a_thousand_resumes_after_a_kill(server, tmp_path):
     def echo(request):
-        if len(server.requests) >= 400:
-            under_way.set()
-        return chat_reply(request.json["messages"][0]["content"].upper())(request)
+        return messages_reply(request.json["messages"][0]["content"][0]["text"].upper())(request)
 
-    server.default, under_way = echo, Event()
+    def holding(request):
+        reply = apis(request)
+        submitted.set()
+        return reply
+
+    apis, submitted = BatchApis(echo), Event()
+    server.default, apis.paused = holding, True
     prompts = [f"prompt {number}" for number in range(1000)]
     (tmp_path / "prompts.txt").write_text("\ufeff" + "\r\n".join(prompts), encoding="utf-8")
     command = [sys.executable, EXAMPLES / "batch.py", tmp_path / "prompts.txt"]
-    env = chat_env(server, REQUESTS_PER_MINUTE="2000")
+    env = {"ANTHROPIC_API_KEY": "scripted-key", "ANTHROPIC_BASE_URL": server.url}
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as first:
-        under_way.wait(60)
+        submitted.wait(60)
         first.kill()
-    assert 400 <= len(server.requests) < 1000
+    assert apis.batches
+    apis.paused = False
     second = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     rows = [json.loads(line) for line in second.stdout.splitlines()]
     assert rows == [{"prompt": prompt, "answer": prompt.upper()} for prompt in prompts]
     assert "1000/1000" in second.stderr
-    sent = Counter(request.json["messages"][0]["content"] for request in server.requests)
-    assert sent.total() - len(prompts) <= 20  # only those that were under way at the kill
+    assert sum(len(batch.requests) for batch in apis.batches) == len(prompts)
 
 
 def test_a_third_partys_three_packages_work_together(server, tmp_path):

@@ -1,8 +1,8 @@
-"""Answers each line of a file under a rate limit. Stop it any way you like, and start it again.
+"""Answers each line of a file at half price. Stop it any way you like, and start it again.
 
     python batch.py prompts.txt > answers.jsonl
 
-The store is the checkpoint: a prompt that has its answer there is never sent again.
+The store is the checkpoint: a prompt that is in a batch, or has its answer, is never sent again.
 """
 
 import asyncio
@@ -12,34 +12,37 @@ import os
 import sys
 from pathlib import Path
 
+from agentloop_batch import Batched, BatchStatus
 from agentloop_sqlite import SQLiteStore
 from tqdm.asyncio import tqdm
 
-from agentloop import Agent, AgentLoopError, Limiter, Settings, Transcript, build_client
-
-REQUESTS_PER_MINUTE = int(os.environ.get("REQUESTS_PER_MINUTE", "500"))
-AT_ONCE = 20
+from agentloop import Agent, AgentLoopError, Settings, build_client
+from agentloop.transcript import Message
 
 
 async def main(prompts: list[str], checkpoint: Path) -> None:
-    limiter = Limiter(requests_per_minute=REQUESTS_PER_MINUTE)
-    # A run's deadline starts with the run, so only a few begin at a time.
-    places = asyncio.Semaphore(AT_ONCE)
+    bars: dict[str, tqdm] = {}
+
+    def show(batch: BatchStatus) -> None:
+        if batch.id not in bars:
+            bars[batch.id] = tqdm(desc=batch.id, total=batch.size, leave=False)
+        bars[batch.id].update(batch.finished - bars[batch.id].n)
+        if batch.ended:
+            bars.pop(batch.id).close()
 
     async def answer(number: int, prompt: str) -> dict[str, str]:
         key = f"{number}-{hashlib.sha256(prompt.encode()).hexdigest()[:16]}"
-        async with places:
-            try:
-                start = Transcript() if key in store else prompt
-                result = await agent.arun_result(start, conversation_id=key)
-            except AgentLoopError as error:
-                return {"prompt": prompt, "error": str(error)}
-        return {"prompt": prompt, "answer": result.text}
+        # A message whose id is in the conversation already is not added again.
+        message = Message.from_prompt(prompt, id="prompt")
+        try:
+            return {"prompt": prompt, "answer": await agent.arun(message, conversation_id=key)}
+        except AgentLoopError as error:
+            return {"prompt": prompt, "error": str(error)}
 
-    client = limiter.wrap(build_client(Settings.from_env(os.environ)))
+    client = Batched(build_client(Settings.from_env(os.environ)), on_progress=show)
     with client, SQLiteStore(checkpoint) as store:
         agent = Agent(client=client, store=store)
-        rows = await tqdm.gather(*(answer(*each) for each in enumerate(prompts)))
+        rows = await tqdm.gather(*(answer(*each) for each in enumerate(prompts)), desc="answers")
     for row in rows:
         print(json.dumps(row))
 

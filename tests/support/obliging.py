@@ -6,6 +6,7 @@ It speaks each API, and makes up arguments and typed answers from their schemas.
 import json
 
 from agentloop_anthropic.testing import messages_reply
+from agentloop_batch.testing import BatchApis
 from agentloop_bedrock.testing import converse_reply
 from agentloop_gemini.testing import gemini_reply
 from agentloop_openai.testing import chat_reply, responses_reply
@@ -39,7 +40,12 @@ def answer_as_gemini(request):
     return gemini_reply(json.dumps(sample(schema, schema)) if schema else "7")(request)
 
 
+BATCHES = BatchApis(lambda request: answer(request))
+
+
 def answer(request):
+    if "/batches" in request.path or "/files" in request.path:
+        return BATCHES(request)
     if "contents" in request.json:
         return answer_as_gemini(request)
     if request.path.startswith("/model/"):

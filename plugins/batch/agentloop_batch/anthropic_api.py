@@ -1,0 +1,106 @@
+"""Anthropic's Message Batches API. A batch has no label, and shows its ids only at its end."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlsplit
+
+import anthropic
+import httpx
+import httpx2
+from anthropic.types.messages import MessageBatch
+
+from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout
+from agentloop.wire import Json, WireClient
+from agentloop_batch.api import BatchApi, BatchStatus, Outcome, item_id, json_lines
+
+_PATH = "/v1/messages/batches"
+_CLOUDS = ("AnthropicBedrock", "AnthropicBedrockMantle", "AnthropicFoundry", "AnthropicVertex")
+
+
+class AnthropicBatches(BatchApi):
+    """For the Messages API."""
+
+    max_items = 100_000
+    max_bytes = 256_000_000
+
+    @classmethod
+    def check(cls, client: WireClient) -> None:
+        """The clouds that host Claude do not have this API."""
+        super().check(client)
+        if isinstance(client.settings.http_client, httpx.Client):
+            raise ConfigurationError(
+                "Anthropic's SDK, which sends the batches, takes no client of httpx. "
+                "Give http_client an httpx2.Client or an anthropic.Anthropic."
+            )
+        for kind in type(client.settings.http_client).__mro__:
+            if kind.__name__ in _CLOUDS:
+                raise ConfigurationError(f"{kind.__name__} has no Message Batches API.")
+
+    def _new_sdk(self, http_client: Any) -> Any:
+        url = urlsplit(self._client.endpoint.url)
+        return anthropic.Anthropic(
+            auth_token=self._key,
+            base_url=url._replace(path=url.path.removesuffix("/v1/messages"), query="").geturl(),
+            default_query=dict(parse_qsl(url.query)),
+            http_client=http_client or anthropic.DefaultHttpxClient(follow_redirects=False),
+        )
+
+    def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
+        """Post the bodies as they are. The SDK's `create` would parse and copy each of them."""
+        requests = b",".join(
+            b'{"custom_id":"%b","params":%b}' % (item_id(label, number).encode(), body)
+            for number, body in enumerate(bodies)
+        )
+        with self._explaining():
+            batch = self._sdk.post(
+                _PATH,
+                content=b'{"requests":[%b]}' % requests,
+                cast_to=MessageBatch,
+                options={"headers": {**self._headers, "content-type": "application/json"}},
+            )
+            return _status_of(batch)
+
+    def status(self, batch_id: str) -> BatchStatus:
+        """Look a batch up."""
+        with self._explaining():
+            batches = self._sdk.messages.batches
+            return _status_of(batches.retrieve(batch_id, extra_headers=self._headers))
+
+    def newest_first(self) -> Iterator[BatchStatus]:
+        """The workspace's batches."""
+        with self._explaining():
+            batches = self._sdk.messages.batches
+            yield from map(_status_of, batches.list(limit=100, extra_headers=self._headers))
+
+    def results(self, batch: BatchStatus) -> dict[str, Outcome]:
+        """Not from the batch's `results_url`, which could take the key to another origin."""
+        with self._explaining():
+            response = self._sdk.get(
+                f"{_PATH}/{quote(batch.id, safe='')}/results",
+                cast_to=httpx2.Response,
+                options={"headers": {**self._headers, "accept": "application/binary"}},
+            )
+            lines = json_lines(response.content)
+            return {line["custom_id"]: self._outcome(line.get("result") or {}) for line in lines}
+
+    def _outcome(self, result: Json) -> Outcome:
+        match result:
+            case {"type": "succeeded", "message": dict(message)}:
+                return message
+            case {"type": "expired"}:
+                return ProviderTimeout("The batch expired before this call was made.")
+            case {"type": "canceled"}:
+                return ProviderError("The batch was cancelled before this call was made.")
+        return self._failure(result.get("error"))
+
+
+def _status_of(batch: MessageBatch) -> BatchStatus:
+    counts = batch.request_counts
+    finished = counts.succeeded + counts.errored + counts.canceled + counts.expired
+    return BatchStatus(
+        id=batch.id,
+        ended=batch.processing_status == "ended",
+        size=finished + counts.processing,
+        finished=finished,
+        created_at=batch.created_at.timestamp(),
+    )

@@ -1,0 +1,155 @@
+"""What the batch APIs have in common. Every method blocks, and is called on a batch's thread."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from agentloop.errors import ConfigurationError, ProviderError, ProviderUnavailable
+from agentloop.secret import chain_of, credentials_in, scrub
+from agentloop.wire import Json, WireClient
+from agentloop.wire.http.sdk import is_sdk_client
+
+# The SDK sets these itself, and an upload is no JSON.
+_SDK_HEADERS = ("content-type", "accept-encoding", "user-agent")
+# Of httpx and httpx2 alike.
+_NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "ProxyError")
+
+Headers = tuple[tuple[str, str], ...]
+Outcome = Json | ProviderError
+"""What came of one item: the JSON of its reply, or its failure."""
+
+
+class BatchStatus(NamedTuple):
+    """A batch, as the provider last described it.
+
+    Attributes:
+        size: How many items it has.
+        finished: How many of them are done. Anthropic counts none until the batch has ended.
+        created_at: In seconds since the epoch.
+        label: What its items' ids begin with, if the provider shows that before the end.
+    """
+
+    id: str
+    ended: bool
+    size: int
+    finished: int
+    created_at: float
+    label: str | None = None
+
+
+def item_id(label: str, number: int) -> str:
+    """The id of a batch's item. They count from 0."""
+    return f"{label}-{number}"
+
+
+def batch_headers(headers: Mapping[str, str]) -> Headers:
+    """Those of a request's headers that its batch must be sent with."""
+    return tuple(sorted(pair for pair in headers.items() if pair[0] not in _SDK_HEADERS))
+
+
+def json_lines(content: bytes) -> Iterator[Json]:
+    """The objects in a file of results. A damaged line costs only its own item."""
+    for line in content.split(b"\n"):
+        with suppress(ValueError):
+            if isinstance(parsed := from_json(line), dict) and "custom_id" in parsed:
+                yield parsed
+
+
+class BatchApi(ABC):
+    """One provider's batches, through its SDK. Use it in `with`.
+
+    The SDK never retries, since a repeated submission would be paid for twice.
+
+    Attributes:
+        max_items: The most items that a batch may have.
+        max_bytes: The most bytes.
+    """
+
+    max_items: int
+    max_bytes: int
+
+    def __init__(self, client: WireClient, headers: Headers) -> None:
+        self._client, self._headers = client, dict(headers)
+        given: Any = client.settings.http_client
+        self._owns_connections = given is None
+        sdk = given if is_sdk_client(given) else self._new_sdk(given)
+        self._sdk = sdk.with_options(max_retries=0, timeout=client.settings.timeout_seconds)
+
+    @classmethod
+    def check(cls, client: WireClient) -> None:
+        """Raise `ConfigurationError` if batches cannot be sent for this client."""
+        given = client.settings.http_client
+        if any(kind.__name__.startswith("Async") for kind in type(given).__mro__):
+            raise ConfigurationError(
+                f"Batched cannot send through a {type(given).__name__}. It works on threads of "
+                "its own, so give it the sync client, which serves async runs too."
+            )
+
+    def __enter__(self) -> "BatchApi":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._owns_connections:
+            self._sdk.close()
+
+    @abstractmethod
+    def _new_sdk(self, http_client: Any) -> Any:
+        """An SDK client for the endpoint, on the user's HTTP client if there is one."""
+
+    @abstractmethod
+    def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
+        """Create a batch of these requests, whose items have the ids of `item_id`."""
+
+    @abstractmethod
+    def status(self, batch_id: str) -> BatchStatus:
+        """Look a batch up."""
+
+    @abstractmethod
+    def newest_first(self) -> Iterator[BatchStatus]:
+        """The account's batches."""
+
+    @abstractmethod
+    def results(self, batch: BatchStatus) -> dict[str, Outcome]:
+        """By item id, what came of a batch that has ended."""
+
+    @property
+    def _key(self) -> str:
+        """The SDK insists on one, and would otherwise take it from the process's environment."""
+        return self._headers.get("authorization", "none").removeprefix("Bearer ")
+
+    def _failure(self, body: Any, status: int | None = None) -> ProviderError:
+        error = self._client.codec.error(body, status)
+        secrets = [*credentials_in(vars(self._sdk)), *credentials_in(self._headers)]
+        error.args = (scrub(str(error), secrets),)
+        error.status_code, error.phase = status, "status" if status else "body"
+        error.request_sent = True
+        return error
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Turn whatever the SDK raises into a `ProviderError`."""
+        try:
+            yield
+        except Exception as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Any) -> ProviderError:
+        if isinstance(getattr(error, "status_code", None), int) and error.status_code >= 300:
+            body = error.response.text
+            with suppress(ValueError):
+                body = json.loads(body)
+            failure = self._failure(body, error.status_code)
+            with suppress(KeyError, ValueError):
+                failure.retry_after = max(0.0, float(error.response.headers["retry-after"]))
+            return failure
+        kinds = [type(cause).__name__ for cause in chain_of(error)]
+        connected = not any(kind in _NEVER_CONNECTED for kind in kinds)
+        return ProviderUnavailable(
+            f"The batch API gave no usable answer ({', '.join(dict.fromkeys(kinds))}).",
+            phase="read" if connected else "connect",
+            request_sent=connected,
+        )
