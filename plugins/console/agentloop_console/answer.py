@@ -7,6 +7,7 @@ from typing import Any, TextIO
 from agentloop.errors import ConfigurationError
 from agentloop_console.failures import EXIT_CODES, error_message, exit_code
 from agentloop_console.inputs import PromptPart, read_prompt
+from agentloop_console.screen import Screen
 from agentloop_console.session import Session, TurnResult, open_session
 from agentloop_console.terminal import as_json, note, reserved_stdout, say
 from agentloop_console.waiting import Decisions, Pairs, read_decisions
@@ -51,39 +52,37 @@ def _answer(
 ) -> None:
     typed = session.options.output_schema is not None
     live = out.isatty() and not (json or typed)
-    outcome = session.turn(prompt, out if live else None, decisions)
-    result, status = outcome.result, outcome.summaries[-1].status
+    turn = session.turn(prompt, Screen(out if live else None), decisions)
+    result, status = turn.result, turn.summaries[-1].status
     output = result.output if result and typed and status == "completed" else None
     if json:
-        say(as_json(_record(session, outcome, output)), file=out)
+        say(as_json(_record(session, turn, output)), file=out)
     elif output is not None:
         say(as_json(output), file=out)
     elif result and result.text and not live:
         say(result.text.removesuffix("\n"), file=sys.stderr if typed else out)
-    outcome.print_status()
-    _print_next_step(session, outcome)
-    sys.exit(
-        exit_code(outcome.error) if outcome.error and status == "error" else EXIT_CODES[status]
-    )
+    turn.print_status()
+    _print_next_step(session, turn)
+    sys.exit(exit_code(turn.error) if turn.error and status == "error" else EXIT_CODES[status])
 
 
-def _record(session: Session, outcome: TurnResult, output: object) -> dict[str, Any]:
+def _record(session: Session, turn: TurnResult, output: object) -> dict[str, Any]:
     return {
         "id": session.id if session.saved else None,
-        "status": outcome.summaries[-1].status,
-        "text": outcome.result.text if outcome.result else None,
+        "status": turn.summaries[-1].status,
+        "text": turn.result.text if turn.result else None,
         "output": output,
-        "error": error_message(outcome.error) if isinstance(outcome.error, Exception) else None,
-        "waiting": [each.as_json() for each in outcome.waiting],
-        "summary": outcome.summaries[-1].model_dump(mode="json"),
+        "error": error_message(turn.error) if isinstance(turn.error, Exception) else None,
+        "waiting": [each.as_json() for each in turn.waiting],
+        "summary": turn.summaries[-1].model_dump(mode="json"),
     }
 
 
-def _print_next_step(session: Session, outcome: TurnResult) -> None:
-    if outcome.waiting and session.saved:
-        options = [word for each in outcome.waiting for word in each.option]
+def _print_next_step(session: Session, turn: TurnResult) -> None:
+    if turn.waiting and session.saved:
+        options = [word for each in turn.waiting for word in each.option]
         note(f"To allow it (or else use --deny): {session.command('resume', *options)}")
-    elif outcome.waiting:
+    elif turn.waiting:
         note("Nothing was saved. To approve calls, run in a terminal or without --no-save.")
-    elif outcome.error and session.saved and session.has_work():
+    elif turn.error and session.saved and session.has_work():
         note(f"To go on: {session.command('resume')}")

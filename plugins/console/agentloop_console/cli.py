@@ -93,6 +93,9 @@ json = click.option("--json", is_flag=True, help="Print JSON.")
 schema = click.option("--schema", type=FILE, help="Answer in JSON that fits this JSON Schema.")
 fresh = click.option("--fresh", is_flag=True, help="Ignore the options saved with ID.")
 stored = _store(must_exist=True, help="Use this SQLite file or database, and not your own store.")
+env_file = _files(
+    "--env-file", help="Set the variables in this file, over the shell's. Repeatable."
+)
 agent = _together(
     click.option("--agent", metavar="MODULE:NAME", help="Run this Agent of your program."),
     click.option(
@@ -114,7 +117,7 @@ agent = _together(
     _plugins("--hosted", "hosted_tools", "Offer a tool that the provider runs. Repeatable."),
     _plugins("--hook", "hooks", "Switch on an installed hook. Repeatable."),
     _files("--attach", "-a", help="Send an image, a PDF or a text file. Repeatable."),
-    _files("--env-file", help="Set the variables in this file, over the shell's. Repeatable."),
+    env_file,
     _count("--max-tokens", help="The allowance for one reply."),
     _count("--max-iterations", help="The most model calls in a run."),
     _amount("--deadline", "deadline_seconds", metavar="SECONDS", help="The longest run."),
@@ -151,6 +154,7 @@ def run(**options: Any) -> None:
 @main.command()
 @click.argument("id", required=False, shell_complete=_ids)
 @_together(agent, no_save, fresh)
+@click.option("--plain", is_flag=True, help="No Markdown, and no input line during a turn.")
 def chat(**options: Any) -> None:
     """Talk in the terminal.
 
@@ -198,6 +202,7 @@ def runs(**options: Any) -> None:
 
 
 @main.command()
+@click.option("--full", is_flag=True, help="Do not fold long results.")
 @_together(conversation, stored, json)
 def show(**options: Any) -> None:
     """Print a conversation or a transcript file."""
@@ -229,6 +234,28 @@ def report(**options: Any) -> None:
     It covers each ID, or else the newest conversations.
     """
     _run_command("report", "report", options)
+
+
+@main.command()
+@click.option(
+    "--model",
+    "-m",
+    metavar="PROVIDER[:MODEL]",
+    multiple=True,
+    shell_complete=_plugin_names("providers"),
+    help="By default, LLM_PROVIDER, or the one provider whose key is set. Repeatable.",
+)
+@click.option("--only", metavar="TRIAL", multiple=True, help="Run just this trial. Repeatable.")
+@_plugins("--hosted", "hosted_tools", "Also try this tool that the provider runs. Repeatable.")
+@_count("--max-tokens", default=2048, help="The allowance for one reply.")
+@click.option("--yes", "-y", is_flag=True, help="Accept the cost without being asked.")
+@_together(env_file, json)
+def check(**options: Any) -> None:
+    """Try a provider live, with your own key.
+
+    It says first what that may cost. The table on stdout is safe to paste into a bug report.
+    """
+    _run_command("check", "check", options)
 
 
 @main.command()

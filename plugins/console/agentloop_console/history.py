@@ -1,18 +1,27 @@
 """The commands that look after saved conversations: `runs`, `show` and `delete`."""
 
-import textwrap
 from typing import Any
 
 from agentloop.errors import StoreError
 from agentloop.store import ConversationInfo
 from agentloop.summary import ConversationSummary
 from agentloop_console.archive import Archive
-from agentloop_console.figures import dollars, short_id, summary_line, total
+from agentloop_console.figures import (
+    charges_of,
+    dollars,
+    pluralize,
+    short_id,
+    summary_line,
+    total_of,
+)
 from agentloop_console.inputs import read_transcript
-from agentloop_console.passages import passages
+from agentloop_console.passages import Passage, passages
 from agentloop_console.terminal import as_json, note, one_line, say, table
+from agentloop_console.tree import tree_rows
 
 HEADING = ("ID", "UPDATED", "STATUS", "MODEL", "TOKENS", "COST", "PROMPT")
+FOLDED_LINES = 10
+FOLDED_CHARACTERS = 800
 
 
 def runs(*, store: str | None, limit: int, json: bool, **filters: str | None) -> None:
@@ -32,12 +41,17 @@ def runs(*, store: str | None, limit: int, json: bool, **filters: str | None) ->
 
 def _facts(archive: Archive, conversation: ConversationInfo) -> dict[str, Any]:
     try:
-        sums = total(archive.store.summaries(conversation.id))
-        messages = archive.store.load(conversation.id).messages
+        transcript = archive.store.load(conversation.id)
+        sums = total_of(charges_of(transcript, archive.store.summaries(conversation.id)))
     except StoreError as error:
         note(f"Warning: {error}", fg="yellow")
         return dict.fromkeys(("tokens", "cost_usd", "prompt"))
-    texts = [part.text for first in messages[:1] for part in first.content if part.type == "text"]
+    texts = [
+        part.text
+        for first in transcript.messages[:1]
+        for part in first.content
+        if part.type == "text"
+    ]
     return {
         "tokens": sums.usage.total_tokens,
         "cost_usd": None if sums.unpriced else sums.usd,
@@ -57,7 +71,7 @@ def _cells(conversation: ConversationInfo, facts: dict[str, Any]) -> tuple[str, 
     )
 
 
-def show(*, id: str, store: str | None, json: bool) -> None:
+def show(*, id: str, store: str | None, full: bool, json: bool) -> None:
     """Print a conversation."""
     summaries: list[ConversationSummary] = []
     if (transcript := read_transcript(id)) is None:
@@ -67,12 +81,28 @@ def show(*, id: str, store: str | None, json: bool) -> None:
     if json:
         say(as_json(transcript.model_dump(mode="json")))
         return
-    for label, text in passages(transcript):
-        say(one_line(label), bold=True, fg="cyan" if label == "user" else None)
-        # Indented, so that no text can pass for a label.
-        say(f"{textwrap.indent(text.rstrip(), '  ')}\n")
+    for passage in passages(transcript):
+        _print_passage(passage, fold=passage.is_result and not full)
+    for row in (tree := tree_rows(transcript)):
+        say(row.branches + one_line(row.name), bold=True, nl=False)
+        say(f"  {one_line(row.facts)}".rstrip(), dim=True)
+    if tree and summaries:
+        say()
     for summary in summaries:
         say(one_line(summary_line([summary])), dim=True)
+
+
+def _print_passage(passage: Passage, *, fold: bool) -> None:
+    margin, text = "│ " * passage.depth, passage.text.rstrip()
+    shown = "\n".join(text[:FOLDED_CHARACTERS].split("\n")[:FOLDED_LINES]) if fold else text
+    say(margin, nl=False)
+    say(one_line(passage.label), bold=True, fg="cyan" if passage.label == "user" else None)
+    if shown:
+        # Indented, so that no text can pass for a label, or for a sub-agent's margin.
+        say("\n".join(f"{margin}  {line}".rstrip() for line in shown.split("\n")))
+    if hidden := len(text) - len(shown):
+        say(f"{margin}... {pluralize(hidden, 'more character')}: --full shows all", dim=True)
+    say(margin.rstrip())
 
 
 def delete(*, id: str, store: str | None) -> None:

@@ -1,6 +1,5 @@
 """MCP servers at the terminal: their questions, their instructions, and signing in to them."""
 
-import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,9 @@ def servers_of(path: str) -> Any:
     plugin = _plugin()
     if not is_interactive():
         return plugin.MCPServers(path)
-    form = plugin.TextForm(lambda line: note(one_line(line), fg="yellow"), _read_line)
+    from agentloop_console.keyboard import read_line
+
+    form = plugin.TextForm(lambda line: note(one_line(line), fg="yellow"), read_line)
     return plugin.MCPServers(path, on_question=form, sign_in=True)
 
 
@@ -33,19 +34,6 @@ def sign_out(*, config: str, server: str) -> None:
     """The `sign-out` command."""
     _plugin().sign_out(config, server)
     note(f"Signed out of {one_line(server)}.")
-
-
-async def _read_line(prompt: str) -> str:
-    """Unlike `input`, this stops reading when the call that asked is cancelled or times out."""
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
-
-    editor: PromptSession[str] = PromptSession(
-        output=create_output(sys.stderr), interrupt_exception=EOFError
-    )
-    return await editor.prompt_async(
-        one_line(prompt), handle_sigint=False, set_exception_handler=False
-    )
 
 
 def _plugin() -> ModuleType:

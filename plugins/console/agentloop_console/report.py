@@ -12,19 +12,37 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from agentloop.errors import ConfigurationError, StoreError
 from agentloop.store import ConversationInfo
 from agentloop.summary import ConversationSummary
+from agentloop.transcript import Charge
 from agentloop_console import figures
 from agentloop_console.archive import Archive
 from agentloop_console.passages import Passage, passages
 from agentloop_console.terminal import note, one_line, plain
+from agentloop_console.tree import Row, tree_rows
+
+_FILTERS = (
+    "cost",
+    "delegated_tokens",
+    "dollars",
+    "duration",
+    "pluralize",
+    "run_cost",
+    "short_id",
+    "total_of",
+)
 
 
 class Run(NamedTuple):
-    """A row of the page. A run that died, or is under way, has no summary."""
+    """A row of the page. A run that died, or is under way, has no summary.
+
+    The newest run of a conversation carries what is known only of the whole: the last three fields.
+    """
 
     conversation: ConversationInfo
     number: int
     summary: ConversationSummary | None
-    content: Sequence[Passage]
+    charges: Sequence[Charge] = ()
+    tree: Sequence[Row] = ()
+    content: Sequence[Passage] = ()
 
     @property
     def status(self) -> str:
@@ -73,26 +91,36 @@ def report(
 
 
 def _runs_of(archive: Archive, conversation: ConversationInfo, content: bool) -> Iterator[Run]:
-    """The runs of a conversation, newest first. That one carries the content."""
+    """The runs of a conversation, newest first."""
     try:
-        summaries: list[ConversationSummary | None] = [*archive.store.summaries(conversation.id)]
-        text = list(passages(archive.store.load(conversation.id))) if content else []
+        summaries = archive.store.summaries(conversation.id)
+        transcript = archive.store.load(conversation.id)
     except StoreError as error:
         note(f"Left out {one_line(conversation.id)}: {error}", fg="yellow")
         return
-    if conversation.status in ("running", "interrupted"):
-        summaries.append(None)
-    for number in range(len(summaries), 0, -1):
-        yield Run(conversation, number, summaries[number - 1], text)
-        text = []
+    unfinished = [None] if conversation.status in ("running", "interrupted") else []
+    whole: dict[str, Any] = {
+        "charges": figures.charges_of(transcript, summaries),
+        "tree": tree_rows(transcript),
+        "content": list(passages(transcript)) if content else [],
+    }
+    for number, summary in reversed(list(enumerate([*summaries, *unfinished], 1))):
+        yield Run(conversation, number, summary, **whole)
+        whole = {}
+
+
+def _outermost(runs: list[Run]) -> list[Run]:
+    """A sub-agent that has a conversation of its own is counted once, with its parent."""
+    parents = {run.conversation.id for run in runs if any(each.sub_agent for each in run.charges)}
+    return [run for run in runs if run.conversation.parent_id not in parents]
 
 
 def _render(runs: list[Run], **facts: Any) -> str:
-    summaries = [run.summary for run in runs if run.summary]
-    models = defaultdict(list)
+    summaries, outermost = [run.summary for run in runs if run.summary], _outermost(runs)
+    charges = [charge for run in outermost for charge in run.charges]
+    own_calls = sum(run.summary.iterations for run in outermost if run.summary)
     failures: Counter[tuple[str | None, str | None]] = Counter()
     for summary in summaries:
-        models[f"{summary.provider}:{summary.model}"].append(summary)
         for failure in summary.failed_attempts:
             failures[failure.error_type, failure.phase] += failure.count
     jinja = Environment(
@@ -102,19 +130,15 @@ def _render(runs: list[Run], **facts: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (
-        figures.pluralize,
-        figures.dollars,
-        figures.duration,
-        figures.short_id,
-        figures.total,
-    )
-    jinja.filters |= {each.__name__: each for each in (*helpers, hit_rate, waterfall)}
+    jinja.filters |= {name: getattr(figures, name) for name in _FILTERS}
+    jinja.filters |= {"hit_rate": hit_rate, "waterfall": waterfall}
     page = jinja.get_template("report.html").render(
         runs=runs,
         summaries=summaries,
         outcomes=Counter(run.status for run in runs).most_common(),
-        models=sorted(models.items(), key=lambda item: -len(item[1])),
+        charges=charges,
+        model_calls=own_calls + sum(charge.sub_agent for charge in charges),
+        models=figures.by_model(charges),
         tools=_tools(summaries),
         failures=failures.most_common(),
         now=datetime.now().astimezone(),
@@ -123,9 +147,9 @@ def _render(runs: list[Run], **facts: Any) -> str:
     return plain(page)
 
 
-def hit_rate(summaries: Sequence[ConversationSummary]) -> str:
-    """The share of input that was read from the cache, in the runs that reported on it."""
-    usage = figures.total([each for each in summaries if each.cache_hit_rate is not None]).usage
+def hit_rate(charges: Sequence[Charge]) -> str:
+    """The share of input that was read from the cache, where the provider reported on it."""
+    usage = figures.total_of([c for c in charges if c.usage.cache_read_tokens is not None]).usage
     if usage.cache_read_tokens is None:
         return "-"
     return f"{usage.cache_read_tokens / max(1, usage.total_input_tokens):.0%}"

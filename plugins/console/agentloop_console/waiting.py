@@ -19,11 +19,18 @@ class WaitingCall(NamedTuple):
 
     Attributes:
         within: The tools whose sub-agents lead to the call, the outermost first.
+        agent: The one that made the call, if its conversation had been handed over.
     """
 
     call: ToolCallPart
     waits_for: Literal["approval", "result"]
     within: tuple[str, ...]
+    agent: str | None
+
+    @property
+    def tool(self) -> tuple[str | None, ...]:
+        """Which tool this is. Two agents may each have one of the same name."""
+        return *self.within, self.agent, self.call.tool_name
 
     @property
     def option(self) -> list[str]:
@@ -40,10 +47,11 @@ class WaitingCall(NamedTuple):
 
 def waiting_calls(transcript: Transcript, within: tuple[str, ...] = ()) -> Iterator[WaitingCall]:
     """Each call that waits for a decision or a result."""
+    agent = transcript.offer.agent if transcript.offer else None
     for call in transcript.pending_tool_calls():
         if (state := transcript.call_states.get(call.id)) and state.waits_for:
             shown = call if state.arguments is None else call.with_arguments(state.arguments)
-            yield WaitingCall(shown, state.waits_for, within)
+            yield WaitingCall(shown, state.waits_for, within, agent)
         for sub_agent in transcript.sub_agents.get(call.id, ()):
             yield from waiting_calls(sub_agent, (*within, call.tool_name))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pexpect
 import pytest
 from agentloop_console.cli import main
 from scenes import chat_env
@@ -83,3 +84,30 @@ def install(tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, module, raising=False)
 
     return write
+
+
+class Terminal(pexpect.spawn):
+    def answer(self, question, keys):
+        self.expect_exact(question)
+        self.send(keys)
+
+    def finish(self):
+        self.expect(pexpect.EOF)
+        self.wait()
+        return self.exitstatus
+
+
+@pytest.fixture
+def terminal():
+    """Starts the command in another process, on a pseudo-terminal."""
+    children = []
+
+    def spawn(*arguments, **variables):
+        env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", **variables}
+        command = ["-m", "agentloop_console", *arguments]
+        children.append(Terminal(sys.executable, command, env=env, encoding="utf-8"))
+        return children[-1]
+
+    yield spawn
+    for child in children:
+        child.close(force=True)

@@ -22,7 +22,15 @@ def test_help_imports_only_click():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"agentloop", "pydantic", "jinja2", "prompt_toolkit", "dotenv", "sqlite3"}
+    assert not imported & {
+        "agentloop",
+        "pydantic",
+        "jinja2",
+        "prompt_toolkit",
+        "rich",
+        "dotenv",
+        "sqlite3",
+    }
 
 
 def test_completion_knows_commands_plugins_and_ids(agentloop, server):
@@ -47,7 +55,8 @@ def test_the_reference_has_each_commands_usage_and_options():
         assert f"agentloop {name}" in text
         defaults = {p.name: p.default for p in inspect.signature(Agent).parameters.values()}
         for option in command.params:
-            default = defaults.get(option.name, option.default)
+            is_own = type(option.default) in (int, float)
+            default = option.default if is_own else defaults.get(option.name)
             if type(default) in (int, float):
                 assert re.search(rf"`{option.opts[0]} .* Default: {default:g}\.", text), option
 

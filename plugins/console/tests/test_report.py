@@ -55,7 +55,7 @@ def test_totals_mix_cache_conventions_and_own_up_to_missing_prices(agentloop):
         for usage in usages:
             Agent(client=FakeClient(reply("Yes.", usage=usage)), store=store).run("Go")
     text = Page(agentloop("report", "--store", "app.db", "-o", "-").out).text
-    for words in ("Tokens 7,000", "Cost $1.75+ 1 run without a price", "Cache hit rate 50%"):
+    for words in ("Tokens 7,000", "Cost $1.75+ 1 model without a price", "Cache hit rate 50%"):
         assert words in text
     assert "The newest 2 " in Page(agentloop("report", "--store=app.db", "-n2", "-o-").out).text
 
