@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from agentloop import Agent, Settings, build_client, discovery, errors, hookimpl
+from agentloop import Agent, discovery, errors, hookimpl
 from agentloop.client import Client
 from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest, Usage
@@ -29,7 +29,6 @@ from agentloop_console.options import open_client
 from agentloop_console.terminal import as_json, is_interactive, note, one_line, reserved_stdout, say
 from agentloop_console.trials import NotSeen, Trial, WrongAnswer
 
-DEADLINE_SECONDS = 180
 BAD_OUTCOMES = ("failed", "wrong answer")
 _HOPELESS = (errors.AuthError, errors.InsufficientCredits, errors.ModelNotFound)
 
@@ -74,23 +73,22 @@ def check(
     only: tuple[str, ...],
     hosted: tuple[str, ...],
     env_file: tuple[str, ...],
-    max_tokens: int,
     yes: bool,
     json: bool,
+    **limits: Any,
 ) -> None:
     """Say what the trials may cost, run them, and print what came of them."""
     for path in env_file:
         os.environ.update(read_env(path))
-    meter = _Meter(max_tokens)
+    meter, names = _Meter(limits["max_tokens"]), model or [None]
     with reserved_stdout() as out, ExitStack() as stack:
-        limits: dict[str, Any] = {"max_tokens": max_tokens, "deadline_seconds": DEADLINE_SECONDS}
-        agents = [
-            Agent(client=open_client(stack, name), hooks=[meter], **limits)
-            for name in model or [None]
+        agents = [Agent(client=open_client(stack, name), hooks=[meter], **limits) for name in names]
+        plans = [
+            (agent, _plan(name, agents[place - 1] if len(agents) > 1 else None, only, hosted))
+            for place, (name, agent) in enumerate(zip(names, agents, strict=True))
         ]
-        plans = [(each, _plan(each, agents, only, hosted)) for each in agents]
         for agent, plan in plans:
-            note(_cost_warning(agent.client, plan, max_tokens), fg="yellow")
+            note(_cost_warning(agent.client, plan, limits["max_tokens"]), fg="yellow")
         _confirm(yes)
         results = [(agent.client, list(_run_all(plan, agent, meter))) for agent, plan in plans]
         charges = [figures.estimated(figures.charge_of(each)) for each in meter.summaries]
@@ -101,16 +99,15 @@ def check(
 
 
 def _plan(
-    agent: Agent, agents: list[Agent], only: Sequence[str], hosted: Sequence[str]
+    model: str | None, previous: Agent | None, only: Sequence[str], hosted: Sequence[str]
 ) -> list[Trial]:
-    """The trials of one model. Of several, each also goes on from the one before it."""
-    previous = agents[agents.index(agent) - 1]
+    """The trials of one model. Of several, each also goes on from the `previous` one."""
     moved = Trial("switch-model", partial(trials.resumed_from, previous), 5)
-    known = [*trials.TRIALS, moved, Trial("wrong-key", _wrong_key)]
+    known = [*trials.TRIALS, moved, Trial("wrong-key", partial(trials.wrong_key, model))]
     if unknown := set(only) - {each.name for each in known}:
         names = ", ".join(each.name for each in known)
         raise ConfigurationError(f"There is no trial {min(unknown)!r}. They are: {names}.")
-    if previous is agent:
+    if previous is None:
         if moved.name in only:
             raise ConfigurationError(f"The trial {moved.name} needs --model twice.")
         known.remove(moved)
@@ -119,22 +116,6 @@ def _plan(
         tool = discovery.load("hosted_tools", name)()
         plan.append(Trial(tool.kind, partial(trials.hosted, tool), 3, 30_000, has_fees=True))
     return plan
-
-
-def _wrong_key(agent: Agent) -> None:
-    name = agent.client.name
-    info = getattr(discovery.load("providers", name), "info", None)
-    if not (info and info.key and os.environ.get(info.key)):
-        raise NotSeen("no key is in use")
-    settings = Settings.from_env(
-        {**os.environ, info.key: "wrong-key"}, model=f"{name}:{agent.client.model}"
-    )
-    with build_client(settings) as client:
-        try:
-            agent.replace(client=client).run("Say hello.")
-        except errors.AuthError:
-            return
-    raise NotSeen("the server takes any key")
 
 
 def _cost_warning(client: Client, plan: list[Trial], max_tokens: int) -> str:

@@ -248,6 +248,7 @@ def report(**options: Any) -> None:
 @click.option("--only", metavar="TRIAL", multiple=True, help="Run just this trial. Repeatable.")
 @_plugins("--hosted", "hosted_tools", "Also try this tool that the provider runs. Repeatable.")
 @_count("--max-tokens", default=2048, help="The allowance for one reply.")
+@_amount("--deadline", "deadline_seconds", metavar="SECONDS", default=180, help="The longest run.")
 @click.option("--yes", "-y", is_flag=True, help="Accept the cost without being asked.")
 @_together(env_file, json)
 def check(**options: Any) -> None:

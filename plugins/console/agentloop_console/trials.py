@@ -5,12 +5,23 @@ a table that users publish.
 """
 
 import asyncio
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from agentloop import Agent, HostedTool, ModelOptions, Transcript, events
+from agentloop import (
+    Agent,
+    HostedTool,
+    ModelOptions,
+    Settings,
+    Transcript,
+    build_client,
+    discovery,
+    events,
+)
+from agentloop.errors import AuthError
 from agentloop.summary import ConversationResult
 from agentloop.transcript import DocumentPart, ImagePart
 
@@ -188,6 +199,21 @@ def _caching(agent: Agent) -> None:
     transcript.add_user_message("Say done.")
     if not agent.run_result(transcript).summary.usage.cache_read_tokens:
         raise NotSeen("the second request reported no cache read")
+
+
+def wrong_key(model: str | None, agent: Agent) -> None:
+    """Call the same model with a key that is no key."""
+    provider = Settings.from_env(os.environ, model=model).provider or agent.client.name
+    info = getattr(discovery.load("providers", provider), "info", None)
+    if not (info and info.key and os.environ.get(info.key)):
+        raise NotSeen("no key is in use")
+    settings = Settings.from_env({**os.environ, info.key: "wrong-key"}, model=model)
+    with build_client(settings) as client:
+        try:
+            agent.replace(client=client).run("Say hello.")
+        except AuthError:
+            return
+    raise NotSeen("the server takes any key")
 
 
 def hosted(tool: HostedTool, agent: Agent) -> None:
