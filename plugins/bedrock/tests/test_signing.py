@@ -3,9 +3,9 @@
 import hmac
 import json
 import re
-import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from typing import ClassVar
 from urllib.parse import quote
 
 import pytest
@@ -14,7 +14,7 @@ from agentloop_bedrock.testing import converse_reply
 
 from agentloop import Settings, errors
 from agentloop.provider import ModelRequest
-from agentloop.testing import Reply
+from agentloop.testing import Reply, conformance
 from agentloop.transcript import Message
 
 ASK = ModelRequest(messages=[Message.from_prompt("Hello")])
@@ -74,20 +74,25 @@ def test_a_profile_gives_the_keys_and_the_region(on_bedrock, server, tmp_path):
     assert verified(server.requests[0]) == ("WORK", "ap-south-1")
 
 
-def test_credentials_that_expire_are_fetched_again(on_bedrock, server, tmp_path):
-    issued, config = tmp_path / "issued.json", tmp_path / "config"
-    show = f"{sys.executable} -c 'print(open(\"{issued}\").read())'"
-    config.write_text(f"[default]\ncredential_process = {show}\n")
-    agent, server.default = (
-        on_bedrock(env={**NO_KEY, "AWS_CONFIG_FILE": config}),
-        converse_reply("Hi"),
-    )
-    soon = datetime.fromtimestamp(datetime.now(UTC).timestamp() + 60, UTC).isoformat()
-    for name in ("FIRST", "SECOND"):
-        keys = {"AccessKeyId": name, "SecretAccessKey": f"secret-of-{name}", "Expiration": soon}
-        issued.write_text(json.dumps({"Version": 1, **keys}))
-        agent.run("Hello")
-    assert [verified(request)[0] for request in server.requests] == ["FIRST", "SECOND"]
+class TestCredentialProcess(conformance.CredentialConformance):
+    factory = bedrock
+    reply = converse_reply
+    variables: ClassVar = {
+        **NO_KEY,
+        "BEDROCK_BASE_URL": "{url}",
+        "AWS_CONFIG_FILE": "{folder}/config",
+    }
+
+    def issue(self, token):
+        issued = self.folder / "issued.json"
+        (self.folder / "config").write_text(f"[default]\ncredential_process = cat {issued}\n")
+        keys = {"AccessKeyId": "ROLE", "SecretAccessKey": "secret-of-ROLE", "SessionToken": token}
+        # botocore refreshes what has only minutes left.
+        soon = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
+        issued.write_text(json.dumps({"Version": 1, **keys, "Expiration": soon}) if token else "")
+
+    def verify(self, sent):
+        assert verified(sent) == ("ROLE", "eu-west-1")
 
 
 def test_keys_of_the_process_are_not_used_for_another_mapping(
