@@ -4,6 +4,7 @@ import json
 from hashlib import sha256
 from itertools import count
 
+import httpx
 import pytest
 from agentloop_openai import ChatCodec, Quirks
 from agentloop_openai.testing import chat_reply
@@ -12,9 +13,9 @@ from agentloop import Settings, errors
 from agentloop.events import TextDelta
 from agentloop.provider import ModelRequest
 from agentloop.retry import Retrying
-from agentloop.testing import Reply, ScriptedServer, altered
+from agentloop.testing import Received, Reply, ScriptedServer, altered
 from agentloop.transcript import Message, TextPart
-from agentloop.wire import Endpoint, Target, WireClient, join_url
+from agentloop.wire import Endpoint, Target, Timeouts, Transport, WireClient, join_url
 
 ASK = ModelRequest(messages=(Message(role="user", content=(TextPart(text="Hello"),)),))
 
@@ -142,3 +143,19 @@ def test_encode_and_decode_match_a_real_call_and_send_nothing(server):
         assert client.decode(chat_reply("Hi")(sent).body, ASK) == answer
         with pytest.raises(errors.ResponseInvalid):
             client.decode({"choices": 7}, ASK)
+
+
+def test_a_transport_of_ones_own_sends_in_place_of_the_network(mode):
+    class InProcess(Transport):
+        is_async = False
+
+        async def send(self, request, timeouts, on_progress):
+            assert isinstance(timeouts, Timeouts)
+            reply = chat_reply("Hi")(Received(request.method, "/", request.headers, request.body))
+            content = b"".join(reply.pieces())
+            sent = httpx.Request(request.method, request.url)
+            return httpx.Response(200, headers=reply.headers, content=content, request=sent)
+
+    endpoint = Endpoint("acme", "http://127.0.0.1:1/chat")
+    with WireClient(ChatCodec("small", Quirks()), endpoint, Settings(), InProcess()) as client:
+        assert mode.complete(client, ASK).text == "Hi"
