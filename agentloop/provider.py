@@ -7,11 +7,14 @@ from pydantic import Field, model_validator
 from agentloop._usage import Usage, sum_reported
 from agentloop.errors import ProviderError, ProviderUnavailable
 from agentloop.record import Json, Record, Text, is_unset
+from agentloop.secret import Secret, credentials_in
 from agentloop.transcript import Message, StopReason, Turn
 
 __all__ = [
     "TOOL_SEARCH",
     "AttemptRecord",
+    "Declaration",
+    "HostedItem",
     "HostedTool",
     "LLMClient",
     "ModelOptions",
@@ -51,11 +54,70 @@ class ToolSchema(Record):
     deferred: bool = Field(default=False, exclude_if=is_unset)
 
 
+class HostedItem(Record):
+    """How to read one type of item, or block, that a hosted tool leaves in a reply.
+
+    Each text here is a path into the item, such as "results.text". It passes through lists.
+
+    Attributes:
+        match: The value that such an item has at each of these paths.
+        id: Items with one id, such as a call and its result, make one `HostedToolPart`.
+        arguments: The path of each argument.
+        output: The first of these that leads to anything gives the output.
+        sources: The objects that were found, within which `url` and `title` are paths.
+        failed: The call failed if any of these paths has its value. True stands for any.
+        image: Images in base64, which become `ImagePart`s of the format at `image_format`, or PNG.
+    """
+
+    match: Json = Field(min_length=1)
+    id: str = "id"
+    arguments: dict[str, str] = Field(default_factory=dict)
+    output: tuple[str, ...] = ()
+    sources: str | None = None
+    url: str = "url"
+    title: str = "title"
+    failed: Json = Field(default_factory=dict)
+    image: str | None = None
+    image_format: str | None = None
+
+
+class Declaration(Record):
+    """A hosted tool as one API wants it. Values that are named like credentials are scrubbed.
+
+    Attributes:
+        tool: Its entry in the request's tools, if it has one.
+        fields: Added to the request. Lists grow, and objects are merged.
+        headers: Added to the request, after a comma if the header is there already.
+        items: What it leaves in a reply.
+    """
+
+    tool: Json | None = Field(default=None, repr=False)
+    fields: Json = Field(default_factory=dict, repr=False)
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    items: tuple[HostedItem, ...] = ()
+
+
 class HostedTool(Record):
-    """A capability that the provider runs itself, with options for its adapter to translate."""
+    """A capability that the provider runs itself.
+
+    Attributes:
+        options: For the adapter to translate, if it knows this `kind`.
+        declarations: The tool's own wire form for each API, under its name, such as "responses",
+            or under "PROVIDER:API". Where there is one, the adapter need not know the kind.
+    """
 
     kind: str = Field(pattern=r"\S")
     options: Json = Field(default_factory=dict)
+    declarations: dict[str, Declaration] = Field(default_factory=dict, exclude_if=is_unset)
+
+    def declaration_for(self, provider: str, api: str) -> Declaration | None:
+        """The declaration that applies to this provider and API, if any does."""
+        return self.declarations.get(f"{provider}:{api}") or self.declarations.get(api)
+
+    def credentials(self) -> list[Secret]:
+        """The values, in its options and declarations, that are named like credentials."""
+        declared = [[each.tool, each.fields, each.headers] for each in self.declarations.values()]
+        return list(credentials_in([self.options, declared]))
 
 
 class OutputSchema(Record):

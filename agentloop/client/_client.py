@@ -164,11 +164,14 @@ class Client(ABC):
     def check(self, request: ModelRequest) -> None:
         """Raise `ConfigurationError` for what this client would refuse to send."""
         for hosted in request.hosted_tools:
-            if hosted.kind not in self.hosted_tools:
+            # A script or a recording has no API that a declaration could be for.
+            if hosted.kind not in self.hosted_tools and not (self.offline and hosted.declarations):
+                apis = " and ".join(hosted.declarations)
+                advice = f" It is declared for the API {apis} only." if apis else ""
                 kinds = ", ".join(sorted(self.hosted_tools)) or "none"
                 raise ConfigurationError(
                     f"The provider {self.name} cannot run the hosted tool {hosted.kind} "
-                    f"(it has: {kinds})."
+                    f"(it has: {kinds}).{advice}"
                 )
 
     def members(self) -> Iterator["Client"]:

@@ -192,9 +192,9 @@ def _part_json(part: Part) -> Json:
 
 def credentials(request: ModelRequest) -> list[Secret]:
     """The values that are named like credentials, in the environment and in vendor fields."""
-    options = [hosted.options for hosted in request.hosted_tools]
-    named = [os.environ, request.extra_headers, request.extra_body, options]
-    return [secret for secret in credentials_in(named) if len(secret) >= _MIN_CREDENTIAL]
+    named = [*credentials_in([os.environ, request.extra_headers, request.extra_body])]
+    named += [secret for hosted in request.hosted_tools for secret in hosted.credentials()]
+    return [secret for secret in named if len(secret) >= _MIN_CREDENTIAL]
 
 
 def scrubbed(value: Any, secrets: list[Secret]) -> Any:

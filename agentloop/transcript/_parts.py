@@ -79,11 +79,15 @@ class _Media(Record):
     data: str | None = Field(default=None, repr=False, description="The content, in base64.")
     url: Text | None = None
     name: Text | None = None
+    file_id: Text | None = Field(default=None, min_length=1, exclude_if=is_unset)
+    provider: Text | None = Field(default=None, min_length=1, exclude_if=is_unset)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.data is None) == (self.url is None):
-            raise ValueError("give either data or url")
+        if (self.data, self.url, self.file_id).count(None) != 2:
+            raise ValueError("give either data or url, or else file_id")
+        if (self.file_id is None) != (self.provider is None):
+            raise ValueError("file_id goes with provider, which names where the file was uploaded")
         if self.data is not None and not self.media_type:
             raise ValueError("data needs a media_type, such as image/png")
         return self
@@ -103,8 +107,15 @@ class _Media(Record):
             raise ConfigurationError(f"Cannot tell what kind of file {file} is: pass media_type.")
         return cls.from_bytes(file.read_bytes(), media_type, file.name)
 
+    @classmethod
+    def from_upload(cls, provider: str, file_id: str, name: str | None = None) -> Self:
+        """Name a file that you have uploaded to a provider, which alone can then read it."""
+        return cls(provider=provider.strip().lower(), file_id=file_id, name=name)
+
     def as_url(self) -> str:
         """The URL, or the content as a data URL."""
+        if self.file_id:
+            raise ConfigurationError(f"The file {self.file_id} at {self.provider} has no URL.")
         return self.url or f"data:{self.media_type};base64,{self.data}"
 
 

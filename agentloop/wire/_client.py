@@ -17,6 +17,7 @@ from agentloop.secret import Secret, forget_locals, scrub
 from agentloop.transcript import Message
 from agentloop.waiting import Overdue
 from agentloop.wire._codec import Codec
+from agentloop.wire._declared import Declared
 from agentloop.wire._deferred import for_hosted_search, without_stale_searches
 from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._history import BodyEncoder, listed
@@ -171,8 +172,11 @@ class WireClient(Client):
         offered = request.tools, request.hosted_tools, self._lessons
         known, encoded = self._tools
         if offered != known:
+            declared = Declared(request, self.name, self.codec.api)
+            request = request.model_copy(update={"hosted_tools": declared.others})
             super().check(request)
-            encoded = listed(self.codec.encode_tools(request))
+            entries = [each.tool for each in declared if each.tool is not None]
+            encoded = listed([*self.codec.encode_tools(request), *entries])
             self._tools = offered, encoded
         return encoded
 
@@ -182,10 +186,12 @@ class WireClient(Client):
         """The HTTP request, and whether it asks for a stream."""
         if history.encoder is None or history.lessons != self._lessons:
             history.encoder, history.lessons = BodyEncoder(self.codec, self.name), self._lessons
-        settings = self.codec.encode_settings(request, stream)
+        declared = Declared(request, self.name, self.codec.api)
+        settings = declared.added_to_fields(self.codec.encode_settings(request, stream))
         target = self.codec.target(request, settings, stream)
         body = history.encoder.encode(request, settings, self._encoded_tools(request))
-        headers = checked_headers({**self.endpoint.headers, **request.extra_headers})
+        headers = declared.added_to_headers({**self.endpoint.headers, **request.extra_headers})
+        headers = checked_headers(headers)
         url = self.endpoint.url_of(target)
         return HttpRequest("POST", url, _STANDARD_HEADERS | headers, body), target.streamed
 
@@ -262,6 +268,7 @@ class WireClient(Client):
         marked = [value for value in self.endpoint.headers.values() if isinstance(value, Secret)]
         values = [*marked, *request.extra_headers.values()]
         secrets = [*sent, *(word for value in values for word in value.split()[-1:])]
+        secrets += [secret for tool in request.hosted_tools for secret in tool.credentials()]
         message = " ".join(scrub(str(error), secrets)[:MAX_MESSAGE_CHARACTERS].split())
         status = f" (HTTP {error.status_code})" if error.phase == "status" else ""
         if isinstance(error, AuthError) and self.endpoint.key_variable:

@@ -10,6 +10,7 @@ from agentloop.events import Step, ToolCallDelta, UsageReported
 from agentloop.provider import ModelRequest, ModelResponse, StopReason, Usage
 from agentloop.transcript import Origin, TextPart, checksum
 from agentloop.wire._codec import Codec, Framing
+from agentloop.wire._declared import Declared
 from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._failures import retry_after
 from agentloop.wire._json import JsonReader
@@ -49,7 +50,8 @@ def decode_reply(
     """The response that a reply's JSON stands for. An error carries any usage that it reports."""
     try:
         with _blaming_the_reply():
-            decoded = codec.decode(reply, sent.request)
+            declared = Declared(sent.request, endpoint.provider, codec.api)
+            decoded = declared.added_to_reply(codec.decode(reply, sent.request))
             content, origin = decoded.content, None
             if sent.translation:
                 content = sent.translation.restore(content)

@@ -44,8 +44,8 @@ class MediaFile(NamedTuple):
 
 def inspect(part: MediaPart) -> MediaFile:
     """Read a part's header. Bytes of no known format keep the type that was declared."""
-    source = part.data or part.url or ""
-    if part.url and not source.startswith("data:"):
+    source = part.data or part.url or part.file_id or ""
+    if part.file_id or (part.url and not source.startswith("data:")):
         return MediaFile(part, hash(source))
     try:
         declared, data, content = _unpacked(source, part.media_type or "")

@@ -164,5 +164,5 @@ def _noted(result: ToolResultPart, files: list[Placed]) -> ToolResultPart:
 
 def _label(file: MediaFile) -> str:
     part = file.part
-    name = part.name or (None if file.damaged else part.url)
+    name = part.name or (None if file.damaged else part.url or part.file_id)
     return f"{part.type} {name[:200]!r}" if name else part.type

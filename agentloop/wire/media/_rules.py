@@ -30,6 +30,8 @@ class MediaRules(NamedTuple):
         url_schemes: How the URLs that it fetches begin.
         from_assistant: Whether an assistant's message may hold media. If not, what another model
             generated becomes a note.
+        uploads_to: The provider whose uploaded files it takes by `file_id`, if any.
+        upload_kinds: The types of part that those may be.
     """
 
     image_types: Collection[str] | None = None
@@ -47,6 +49,8 @@ class MediaRules(NamedTuple):
     video_types: Collection[str] | None = ()
     url_schemes: tuple[str, ...] = ("http://", "https://")
     from_assistant: bool = False
+    uploads_to: str | None = None
+    upload_kinds: Collection[str] = ("image", "document")
 
 
 TEXT_ONLY = MediaRules(image_types=(), document_types=())
@@ -70,6 +74,10 @@ def objection(file: MediaFile, rules: MediaRules) -> str | None:
         return f"the model takes no {plural}"
     if file.damaged:
         return "its data is empty or not base64"
+    if part.file_id:
+        if part.provider != rules.uploads_to:
+            return f"it was uploaded to {part.provider}, and this provider cannot read it by its id"
+        return None if part.type in rules.upload_kinds else f"this API takes no {plural} by id"
     if part.url:
         fetched = urls and part.url.lower().startswith(rules.url_schemes)
         unknown_target = urls and types is None  # it may read a scheme of its own, such as gs:

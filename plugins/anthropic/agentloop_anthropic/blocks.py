@@ -26,7 +26,7 @@ _STRICT = StrictRules(
 )
 SCHEMAS = SchemaRules(strict=_STRICT, property_names=r"[A-Za-z0-9_.-]{1,64}")
 # Of a server that copies the API we know only what the API can express.
-ANY_MEDIA = MediaRules(COMMON_IMAGES, PDF)
+ANY_MEDIA = MediaRules(COMMON_IMAGES, PDF, uploads_to="anthropic")
 CLAUDE_MEDIA = ANY_MEDIA._replace(
     max_image_bytes=10 * 2**20,
     max_side_pixels=8000,
@@ -69,11 +69,11 @@ def _result(result: ToolResultPart) -> types.ToolResultBlockParam:
 
 
 def _media(part: MediaPart) -> types.ImageBlockParam | types.DocumentBlockParam:
-    source: Any = (
-        {"type": "url", "url": part.url}
-        if part.url
-        else {"type": "base64", "media_type": part.media_type, "data": part.data}
-    )
+    source: Any = {"type": "base64", "media_type": part.media_type, "data": part.data}
+    if part.url:
+        source = {"type": "url", "url": part.url}
+    elif part.file_id:
+        source = {"type": "file", "file_id": part.file_id}
     if part.type == "image":
         return {"type": "image", "source": source}
     document: types.DocumentBlockParam = {"type": "document", "source": source}

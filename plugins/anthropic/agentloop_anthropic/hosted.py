@@ -122,6 +122,8 @@ def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
     found: tuple[str, ...] = ()
     if isinstance(result, list):
         pages = result
+    elif isinstance(result, str):
+        output = result
     elif "error_code" in result:
         output = ": ".join(filter(None, (result["error_code"], result.get("error_message"))))
         failed = True
@@ -148,9 +150,14 @@ def with_result(call: HostedToolPart, block: Json) -> HostedToolPart:
     )
 
 
+def is_call(block: Json) -> bool:
+    """Whether a block is the call of a tool that Anthropic runs, of any kind."""
+    return bool(block["type"].endswith("_tool_use")) and "id" in block and "input" in block
+
+
 def unpaired(blocks: list[Json]) -> set[str]:
     """The ids of the calls without a result, and of the results without a call."""
-    calls = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+    calls = {block["id"] for block in blocks if is_call(block)}
     return calls ^ {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
 
 

@@ -47,6 +47,7 @@ _REPLAY = (
     r"encrypted_(content|index)|citation index|document index",
     r"without a corresponding .\w+_tool_result",
     r"container_id is required",
+    r"messages\.\d+.{0,120}\bmcp_tool_(use|result|listing)",  # its server is no longer offered
     r"messages\.\d+\.content\.\d+\.(text|thinking|\w*tool_use)\.(?!cache_control)\S+ extra inputs",
     r"(input tag|unknown variant|unsupported content type:?) .?(\w*thinking|server_tool_use)",
 )

@@ -26,7 +26,7 @@ class _Cloud(NamedTuple):
 
 
 _INLINE_MEDIA = CLAUDE_MEDIA._replace(
-    image_urls=False, document_urls=False, max_image_bytes=5 * 2**20
+    image_urls=False, document_urls=False, uploads_to=None, max_image_bytes=5 * 2**20
 )
 _BEDROCK = _Cloud(frozenset(), _INLINE_MEDIA._replace(max_request_bytes=20_000_000))
 # By the name of the SDK's class.

@@ -131,6 +131,9 @@ class _Reader:
             block = {**block, "input": arguments}
             self._waiting[block["id"]] = len(self.parts), (part := hosted.call_part(block))
             self.parts.append(part)
+        elif hosted.is_call(block):  # of a tool that declares itself, and that the kit reads
+            arguments = tool_call(block["id"], kind, block["input"], self._seen).arguments
+            block = {**block, "input": arguments}
         elif block.get("tool_use_id") in self._waiting:
             place, part = self._waiting.pop(block["tool_use_id"])
             self.parts[place] = hosted.with_result(part, block)

@@ -84,4 +84,4 @@ def _source(source: Source) -> str:
 
 
 def _media(part: MediaPart) -> str:
-    return f"[{part.type}: {part.name or part.url or part.media_type}]"
+    return f"[{part.type}: {part.name or part.url or part.file_id or part.media_type}]"

@@ -41,6 +41,7 @@ class ChatCodec(OpenAIStyleCodec):
     def take(self, quirks: Quirks) -> None:
         """The part that holds a document decides which documents can be sent."""
         super().take(quirks)
+        self.media = self.media._replace(upload_kinds=("document",))
         if quirks.documents is None:
             self.media = self.media._replace(document_types=())
         elif quirks.documents in ("file", "image_url"):
@@ -173,6 +174,8 @@ class ChatCodec(OpenAIStyleCodec):
     def _content(self, part: TextPart | MediaPart) -> sdk.ChatCompletionContentPartParam:
         if part.type == "text":
             return {"type": "text", "text": part.text}
+        if part.file_id:
+            return {"type": "file", "file": {"file_id": part.file_id}}
         form = self.quirks.documents
         if part.type == "image" or form == "image_url":
             return {"type": "image_url", "image_url": {"url": part.as_url()}}

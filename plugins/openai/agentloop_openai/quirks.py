@@ -95,7 +95,7 @@ OPENAI = Quirks(
     strict=StrictRules({"pattern", "multipleOf", *_BOUNDS}, {"format": _FORMATS}, recursion=True),
     output="native",
     most_stop_sequences=4,
-    media=MediaRules(COMMON_IMAGES, PDF, max_files=500),
+    media=MediaRules(COMMON_IMAGES, PDF, max_files=500, uploads_to="openai"),
     # Only strict mode refuses a lookaround.
     schemas=SchemaRules(refused_regex=rf"(?!\(\?<?[=!])(?:{UNPORTABLE_REGEX})"),
     openai_features=True,

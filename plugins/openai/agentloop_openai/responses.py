@@ -222,6 +222,10 @@ def _result(result: ToolResultPart, text: str) -> sdk.ResponseInputItemParam:
 def _content(part: TextPart | MediaPart) -> sdk.ResponseInputContentParam:
     if part.type == "text":
         return {"type": "input_text", "text": part.text}
+    if part.file_id and part.type == "image":
+        return {"type": "input_image", "file_id": part.file_id, "detail": "auto"}
+    if part.file_id:
+        return {"type": "input_file", "file_id": part.file_id}
     if part.type == "image":
         return {"type": "input_image", "image_url": part.as_url(), "detail": "auto"}
     if part.url:
