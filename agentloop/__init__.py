@@ -1,6 +1,7 @@
 """Tool-using LLM conversations on any provider, with every attempt and token accounted for."""
 
 from agentloop.agent import Agent, run_conversation_result
+from agentloop.cache_watch import CacheWatch
 from agentloop.compaction import Compaction
 from agentloop.config import Settings, build_client
 from agentloop.decisions import Allow, Ask, Deny, Result
@@ -21,6 +22,7 @@ __all__ = [
     "Allow",
     "ApprovalRequired",
     "Ask",
+    "CacheWatch",
     "Compaction",
     "ConversationResult",
     "Deny",

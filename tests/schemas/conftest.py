@@ -66,11 +66,16 @@ def bfcl_functions(wheel):
 
 
 @pytest.fixture(scope="session")
-def bfcl():
-    """A tool for each distinct function. Many share a name, so they are numbered."""
+def bfcl_wheel():
     command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary", ":all:"]
     folder = fetched(BFCL, lambda to: subprocess.run([*command, "-d", to, BFCL], check=True))
-    functions = {json.dumps(each): each for each in bfcl_functions(next(folder.glob("*.whl")))}
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def bfcl(bfcl_wheel):
+    """A tool for each distinct function. Many share a name, so they are numbered."""
+    functions = {json.dumps(each): each for each in bfcl_functions(bfcl_wheel)}
     assert len(functions) > 3500
     return [
         tool(
