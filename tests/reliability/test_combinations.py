@@ -15,14 +15,18 @@ from agentloop import ApprovalRequired, Transcript, events
 from agentloop.errors import LoopBudgetExceeded, RunCancelled
 from agentloop.testing import MODES
 
+from .batches import batch_api
 from .world import CANARY, Answer, Crash, Script, World, decide, make_agent
+
+# With these, some calls are not in a batch, or a stopped run's batch is never gone back to.
+NOT_ALL_COLLECTED = {"fallback", "summariser", "limits"}
 
 
 class Straight:
     """One agent, and one transcript in memory."""
 
-    def __init__(self, script, random, store):
-        self.world, self.random, self.store = World(script), random, store
+    def __init__(self, world, random, store):
+        self.world, self.random, self.store = world, random, store
         self.agent, self.transcript = make_agent(self.world, store), Transcript()
         self.spent, self.seen, self.endings = 0, [], []
 
@@ -141,7 +145,10 @@ def attempt(kind, seed, folder):
     with ExitStack() as stack:
         path = folder / f"{kind.__name__}.db"
         store = stack.enter_context(SQLiteStore(path)) if "store" in script.features else None
-        tried = kind(script, random, store)
+        world = World(script)
+        if world.has("batches"):
+            world.client_for = stack.enter_context(batch_api())
+        tried = kind(world, random, store)
         tried.converse()
         if store:
             assert store.load("c") == tried.transcript
@@ -182,6 +189,8 @@ def test_any_process_can_take_the_next_step(seeds, tmp_path_factory):
         assert stepwise.spent == straight.spent == straight.world.tokens
         # A reply that was on its way when its run was stopped reported nothing to count.
         assert rough.spent <= rough.world.tokens
+        if rough.world.has("batches") and not rough.world.script.features & NOT_ALL_COLLECTED:
+            assert rough.spent == rough.world.tokens
         assert not any(
             CANARY.encode() in file.read_bytes() for file in folder.iterdir() if file.is_file()
         )

@@ -33,6 +33,7 @@ from agentloop import (
 from agentloop.errors import ContextLengthExceeded, ProviderUnavailable
 from agentloop.provider import ModelResponse, StopReason, Usage
 from agentloop.testing import MODES
+from agentloop.tools import CORRECTION
 from agentloop.transcript import Message, TextPart, ToolCallPart
 
 CANARY = "canary-4111"
@@ -58,6 +59,7 @@ FEATURES = {
     "handoffs": ["billing", "lead"],
     "steering": ["steer"],
     "read only": ["lookup"],
+    "batches": [],
     "defer": ["search_tools", "search_tools", "rare"],
 }
 REPEATABLE = {"lookup", "read", "steer"}
@@ -112,6 +114,7 @@ class World:
     unseen: dict[str, bool] = field(default_factory=dict)
     tokens: int = 0
     stream: object = None
+    client_for = staticmethod(lambda model: model)
     # Called at each point at which a try may be interrupted.
     before_request = after_effect = staticmethod(lambda: None)
 
@@ -161,6 +164,8 @@ class Model:
         history = "".join(message.model_dump_json() for message in request.messages)
         done = max(map(int, re.findall(rf'"{re.escape(task)}:(\d+):\d+"', history)), default=0)
         rounds = self.world.script.tasks["sub" if ":" in task else task]
+        if request.messages[-1].text.startswith(CORRECTION):  # compaction may have cut the calls
+            done = len(rounds)
         leak = [TextPart(text=f"As to {CANARY}. ")] if self.world.has("content guards") else []
         if done < len(rounds):
             return [*leak, *self.calls(task, done + 1, rounds[done])]
@@ -259,7 +264,7 @@ def make_agent(world, store):
     if world.has("compaction"):
         scribe = Agent(client=Model(world, "summariser")) if world.has("summariser") else None
         hooks.append(Compaction(1200, summariser=scribe))
-    client = Model(world, "model")
+    client = world.client_for(Model(world, "model"))
     if world.has("fallback"):
         client = Fallback(Model(world, "flaky", fails=True), client)
     tools = make_tools(world)
@@ -293,7 +298,7 @@ def decide(call):
 
 def stored_script(seed):
     always = {"store", "sub-agents", "approval", "compaction", "summariser"}
-    return Script.draw(Random(seed), always, never={"steering", "limits"})
+    return Script.draw(Random(seed), always, never={"steering", "limits", "batches"})
 
 
 def main(store_path, log_path, *seeds):
