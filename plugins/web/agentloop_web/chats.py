@@ -1,0 +1,176 @@
+"""A user's chat, and the stored conversations that hold it.
+
+A conversation's id is made from its owner, so no request can name another owner's. A store only
+appends: editing or regenerating begins the chat's next revision, which is a new conversation.
+"""
+
+import asyncio
+import hashlib
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from agentloop.errors import ConfigurationError, RunCancelled
+from agentloop.store import ConversationInfo, ConversationNotFound
+from agentloop.store.database import DatabaseStore
+from agentloop.transcript import Entry, Message, Transcript
+from agentloop_web.scene import PAUSED, STOPPED, Scene
+
+READING_THREADS = 8
+STEERING_THREADS = 64
+PAGE = 500
+
+UNFINISHED = "interrupted"
+
+_CONVERSATION_ID = re.compile(r"web-[0-9a-f]{32}-(?P<chat>.+)\.\d+")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class User:
+    """Whom a request comes from.
+
+    Attributes:
+        owner: Requests with the same owner share their chats, and see nobody else's.
+        deps: For the tools and hooks of the runs that the request starts. By default, the agent's.
+    """
+
+    owner: str
+    deps: object = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.owner, str) and self.owner):
+            raise ConfigurationError("A user's owner must be text that is not empty.")
+
+
+class Archive:
+    """One agent's chats in a store, for async code."""
+
+    def __init__(self, store: DatabaseStore, agent_name: str | None) -> None:
+        self.store, self._agent_name = store, agent_name
+        self._readers = ThreadPoolExecutor(READING_THREADS, "agentloop-web")
+        # Steering waits for another server, which may be frozen. That must not hold up reading.
+        self._steerers = ThreadPoolExecutor(STEERING_THREADS, "agentloop-web-steering")
+
+    async def read(self, function: Callable[[], T]) -> T:
+        """Call one of the store's quick methods."""
+        return await asyncio.wrap_future(self._readers.submit(function))
+
+    async def steer(self, function: Callable[[], T]) -> T:
+        """Call the store's `send` or `cancel`."""
+        return await asyncio.wrap_future(self._steerers.submit(function))
+
+    def prefix(self, owner: str, chat_id: str) -> str:
+        """What the ids of a chat's conversations begin with."""
+        digest = hashlib.sha256(json.dumps([self._agent_name, owner]).encode()).hexdigest()
+        return f"web-{digest[:32]}-{chat_id}."
+
+    def chats_with(self, status: str) -> Iterator[tuple[ConversationInfo, str]]:
+        """This agent's conversations that have this status, each with the id of its chat."""
+        page = self.store.conversations(status=status, limit=PAGE)
+        while page:
+            for info in page:
+                if (match := _CONVERSATION_ID.fullmatch(info.id)) and info.correlation_id:
+                    if info.id.startswith(self.prefix(info.correlation_id, match["chat"])):
+                        yield info, match["chat"]
+            page = self.store.conversations(status=status, limit=PAGE, before=page[-1])
+
+    def status_of(self, info: ConversationInfo) -> str:
+        """A run that a user stopped stays so. One that its server left is to be taken up."""
+        if info.status != "cancelled":
+            return info.status
+        errors = [summary.error_type for summary in self.store.summaries(info.id)[-1:]]
+        return STOPPED if errors == [RunCancelled.__name__] else UNFINISHED
+
+
+class Chat:
+    """One request's copy of a chat.
+
+    Attributes:
+        status: Of its last run, "running" or `UNFINISHED`; None if nothing is stored.
+    """
+
+    def __init__(self, archive: Archive, user: User, id: str, revision: int = 0) -> None:
+        self.archive, self.user, self._id = archive, user, id
+        self._prefix = archive.prefix(user.owner, id)
+        self.turn_to(revision)
+
+    def turn_to(self, revision: int) -> None:
+        """Go on with this revision, of which nothing is read yet."""
+        self.revision, self.conversation_id = revision, f"{self._prefix}{revision}"
+        self.transcript, self._entries_read = Transcript(), 0
+        self.status: str | None = None
+
+    def copy(self) -> "Chat":
+        """The same revision, of which nothing is read yet."""
+        return Chat(self.archive, self.user, self._id, self.revision)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a run is going on, or should be."""
+        return self.status in ("running", UNFINISHED)
+
+    def scene(self) -> Scene:
+        """The chat as last read."""
+        ending = None if self.is_under_way else self.status or "completed"
+        return Scene(self.transcript, len(self.transcript.messages), ending)
+
+    def prompts(self) -> list[Message]:
+        """The user's messages, read or not."""
+        messages = [*self.transcript.messages, *self.transcript.inbox]
+        return [message for message in messages if message.written_by_user]
+
+    async def find(self) -> None:
+        """Read the newest revision."""
+
+        def read_newest() -> tuple[int, str | None, list[Entry]]:
+            revision = self._newest_revision()
+            after = self._entries_read if revision == self.revision else 0
+            return revision, *self._read(f"{self._prefix}{revision}", after)
+
+        revision, status, entries = await self.archive.read(read_newest)
+        if revision != self.revision:
+            self.turn_to(revision)
+        self._apply(status, entries)
+
+    async def refresh(self) -> None:
+        """Read what is new in this revision."""
+        id, after = self.conversation_id, self._entries_read
+        status, entries = await self.archive.read(lambda: self._read(id, after))
+        self._apply(status, entries)
+
+    def _newest_revision(self) -> int:
+        def is_unused(revision: int) -> bool:
+            return f"{self._prefix}{revision}" not in self.archive.store
+
+        bound = 1
+        while not is_unused(bound):
+            bound *= 2
+        return bisect_left(range(bound), True, lo=bound // 2 + 1, key=is_unused) - 1
+
+    def _read(self, id: str, after: int) -> tuple[str | None, list[Entry]]:
+        """The status first, so that a run that has ended comes with all its entries."""
+        store = self.archive.store
+        try:
+            return self.archive.status_of(store.info(id)), store.entries(id, after=after)
+        except ConversationNotFound:
+            return None, []
+
+    def _apply(self, status: str | None, entries: list[Entry]) -> None:
+        for entry in entries:
+            self.transcript.apply(entry)
+        self._entries_read += len(entries)
+        self.status = UNFINISHED if status == PAUSED and self.transcript.inbox else status
+
+
+def with_inbox_read(transcript: Transcript) -> Transcript:
+    """A copy in which unread messages have given up the pending calls, as any new prompt does."""
+    copy = transcript.working_copy()
+    for entry in copy.closing_entries() if copy.inbox else ():
+        copy.apply(entry)
+    return copy

@@ -1,0 +1,65 @@
+"""Finds the chats that a server left unfinished, and takes them up though nobody is connected."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+
+from agentloop_web.chats import UNFINISHED, Archive, Chat, User
+from agentloop_web.runs import Runs, logger
+
+# However large the store grows, searching it takes at most one part in this many of the time.
+REST_PER_SEARCH = 20
+
+
+class Recovery:
+    """One server's search.
+
+    Args:
+        deps_for: Gives an owner's `deps`. Without it, a run that had any waits for its owner.
+    """
+
+    def __init__(
+        self, archive: Archive, runs: Runs, deps_for: Callable[[str], Awaitable[object]] | None
+    ) -> None:
+        self._archive, self._runs, self._deps_for = archive, runs, deps_for
+        self._passed_over: dict[str, datetime] = {}
+
+    async def repeat(self, seconds: float) -> None:
+        """Search until cancelled."""
+        while True:
+            began, found = time.monotonic(), []
+            try:
+                found = await self._archive.read(self._search)
+            except Exception:
+                logger.exception("The search for unfinished chats failed.")
+            # Capped, so that a wait for a database that was down does not put recovery off.
+            rest = min(REST_PER_SEARCH * (time.monotonic() - began), 12 * seconds)
+            for each in found:
+                await self._take_up(*each)
+            await asyncio.sleep(max(seconds, rest))
+
+    def _search(self) -> list[tuple[str, datetime, str, str]]:
+        archive, found, passed_over = self._archive, [], {}
+        for status in ("interrupted", "cancelled"):
+            for info, chat_id in archive.chats_with(status):
+                is_known = self._passed_over.get(info.id) == info.updated_at
+                if is_known or archive.status_of(info) != UNFINISHED:
+                    passed_over[info.id] = info.updated_at
+                else:
+                    found.append((info.id, info.updated_at, info.correlation_id or "", chat_id))
+        self._passed_over = passed_over
+        return found
+
+    async def _take_up(self, id: str, updated_at: datetime, owner: str, chat_id: str) -> None:
+        try:
+            deps = await self._deps_for(owner) if self._deps_for else None
+            chat = Chat(self._archive, User(owner, deps), chat_id)
+            await chat.find()
+            had_deps = any(prompt.metadata.get("has_deps") for prompt in chat.prompts())
+            if chat.conversation_id != id or (had_deps and not self._deps_for):
+                self._passed_over[id] = updated_at
+            elif chat.status == UNFINISHED:
+                await self._runs.take_up(chat)
+        except Exception:
+            logger.exception("The conversation %s could not be taken up.", id)

@@ -1,0 +1,66 @@
+"""A conversation at one moment: what is stored, and what only the server that runs it knows."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agentloop.events import Delta
+from agentloop.transcript import Transcript
+
+MAX_PROGRESS_KEPT = 1000
+
+PAUSED = "awaiting_approval"
+STOPPED = "stopped"
+UNAVAILABLE = "unavailable"
+
+_FAILURES = {
+    "blocked": "The answer was blocked.",
+    "deadline_exceeded": "The answer took too long.",
+    "iteration_limit": "The answer took too many steps.",
+    "provider_error": "The model could not answer.",
+    "spend_limit": "The spending limit was reached.",
+    "token_limit": "The answer was too long.",
+    UNAVAILABLE: "The server is unavailable. Connect again to see the rest.",
+}
+
+
+def failure_of(ending: str | None) -> str | None:
+    """What a user is told of a run that ended with this status, if that is a failure."""
+    if ending in (None, "completed", "refused", "truncated", PAUSED, STOPPED):
+        return None
+    return _FAILURES.get(ending or "", "Something went wrong.")
+
+
+@dataclass(eq=False)
+class Draft:
+    """One attempt at the reply that will stand at `place`."""
+
+    place: int
+    deltas: list[Delta] = field(default_factory=list)
+    discarded: bool = False
+
+
+class Progress(NamedTuple):
+    """What a tool reported. `number` rises with each report in this process."""
+
+    number: int
+    call_id: str
+    data: Any
+
+
+@dataclass(eq=False)
+class Scene:
+    """All that a stream can show. A live run changes its scene in place.
+
+    Attributes:
+        stored: How many of the messages are in the store. A run that loses its claim may hold more.
+        ending: The last run's status, or `STOPPED`; None while there is more to come.
+        version: Rises whenever more than the draft has changed.
+    """
+
+    transcript: Transcript
+    stored: int
+    ending: str | None = None
+    version: int = 0
+    draft: Draft | None = None
+    progress: deque[Progress] = field(default_factory=lambda: deque(maxlen=MAX_PROGRESS_KEPT))
