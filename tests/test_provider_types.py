@@ -35,7 +35,7 @@ def ask(mode, server, request=HELLO):
 def test_the_models_are_frozen_and_refuse_unknown_fields():
     exported = [getattr(provider, name) for name in provider.__all__]
     models = [each for each in exported if isinstance(each, type) and issubclass(each, BaseModel)]
-    assert len(models) == 8
+    assert len(models) == 10
     assert all(m.model_config["frozen"] and m.model_config["extra"] == "forbid" for m in models)
     with pytest.raises(ValidationError, match="frozen"):
         HELLO.temperature = 1

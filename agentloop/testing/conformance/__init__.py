@@ -4,7 +4,6 @@
 `CredentialConformance` adds checks for tokens that expire and requests that are signed.
 `DatabaseStoreConformance` is for a store with the methods of `SQLiteStore`, and `StoreConformance`
 for any other.
-`CredentialConformance` adds checks for tokens that expire and requests that are signed.
 """
 
 import pytest
