@@ -7,9 +7,11 @@ opening or resuming someone else's store runs nothing that its author chose.
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
+from urllib.parse import parse_qsl, quote, urlencode
 
 import click
 from platformdirs import user_data_path
@@ -19,6 +21,11 @@ from agentloop.store import ConversationInfo, open_store
 from agentloop_console.options import AgentOptions
 
 PAGE_SIZE = 1000
+_URL = re.compile(
+    r"(?P<scheme>[\w+.-]+://)(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"
+    r"(?P<place>[^@?]*)(?:\?(?P<query>[^@]*))?"
+)
+_SECRET_SETTING = re.compile("pass|secret|token|key|auth", re.IGNORECASE)
 
 
 def data_folder() -> Path:
@@ -27,11 +34,23 @@ def data_folder() -> Path:
     return Path(home).expanduser().absolute() if home else user_data_path("agentloop", False)
 
 
+def _without_password(url: str) -> str | None:
+    """A URL with its user and settings, which a store's location lacks. None for anything else."""
+    if not (found := _URL.fullmatch(url)) or url.lower().startswith("sqlite:"):
+        return None
+    settings = parse_qsl(found["query"] or "")
+    public = [(name, value) for name, value in settings if not _SECRET_SETTING.search(name)]
+    user = f"{found['user']}@" if found["user"] else ""
+    query = f"?{urlencode(public, quote_via=quote)}" if public else ""
+    return f"{found['scheme']}{user}{found['place']}{query}"
+
+
 class Archive:
     """The store at a path or URL, or else the user's own. Use it in `with`.
 
     Attributes:
         location: That of the store, without any password. None for the user's own.
+        option: The value of --store that opens it again, without any password.
     """
 
     def __init__(self, path_or_url: str | None) -> None:
@@ -39,6 +58,7 @@ class Archive:
         own = os.path.realpath(self._home / "conversations.db")
         self.store = open_store(path_or_url or own)
         self.location = None if self.store.location == own else self.store.location
+        self.option = self.location and (_without_password(path_or_url or "") or self.location)
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
@@ -129,6 +130,8 @@ no_save = click.option("--no-save", is_flag=True, help="Keep nothing on disk.")
 
 
 def _run_command(module: str, function: str, options: dict[str, Any]) -> None:
+    # Where rich is installed, httpx imports it for a command of its own, which slows each start.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from agentloop_console.failures import reported
 
     with reported():

@@ -124,11 +124,8 @@ class Session:
 
     def command(self, name: str, *arguments: str) -> str:
         """The command line that does `name` to this conversation."""
-        location = self.archive and self.archive.location
-        words = ["agentloop", name, self.id, *arguments]
-        if location:
-            words[3:3] = ["--store", location]
-        return one_line(shlex.join(words))
+        store = ["--store", self.archive.option] if self.archive and self.archive.option else []
+        return one_line(shlex.join(["agentloop", name, self.id, *store, *arguments]))
 
     def has_work(self) -> bool:
         """Whether the conversation can go on without a new message."""

@@ -33,6 +33,14 @@ def test_help_imports_only_click():
     }
 
 
+def test_run_imports_nothing_that_only_other_commands_need(server):
+    server.add(chat_reply("Yes."))
+    command = [sys.executable, "-X", "importtime", "-m", "agentloop_console", "run", "Go"]
+    done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"jinja2", "prompt_toolkit", "rich", "markdown_it", "pygments"}
+
+
 def test_completion_knows_commands_plugins_and_ids(agentloop, server):
     server.add(chat_reply("Yes."))
     saved = agentloop("run", "--json", "Go").json["id"]

@@ -37,7 +37,7 @@ import os
 from agentloop_sqlite import SQLiteStore
 def vault(url):
     store = SQLiteStore(os.environ["HOME"] + "/vault.db")
-    store.location = url.replace(":hunter2", "")
+    store.location = "vault://db/agents"
     return store
 """
 
@@ -103,7 +103,7 @@ def test_a_bad_reference_is_explained(agentloop, options, words):
 
 def test_every_command_takes_a_url_and_none_keeps_its_password(agentloop, server, install, home):
     install("vault_store", VAULT, stores="vault")
-    store = "--store", "vault://app:hunter2@db/agents"
+    store = "--store", "vault://app:hunter2@db/agents?sslmode=require&%70assword=hunter2"
     refund = call("refund", order="7")
     server.add(chat_reply(refund), chat_reply("Done."))
     runs = [
@@ -117,7 +117,7 @@ def test_every_command_takes_a_url_and_none_keeps_its_password(agentloop, server
     assert b"hunter2" not in b"".join(file.read_bytes() for file in home.rglob("*.*"))
     runs.append(agentloop("delete", "last", *store))
     assert [done.code for done in runs] == [7, 0, 0, 0, 0, 2, 0]
-    assert "--store vault://app@db/agents" in runs[0].err
+    assert "--store 'vault://app@db/agents?sslmode=require'" in runs[0].err
     assert "hunter2" not in str(runs)
 
 
