@@ -19,8 +19,8 @@ COPIES = """
 BEGIN;
 WITH RECURSIVE ids (n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM ids WHERE n + 1 < {size})
 INSERT INTO conversations
-    (id, correlation_id, provider, model, status, checksum, created_at, updated_at)
-SELECT n, n % 1000, provider, model, status, checksum, created_at, updated_at
+    (id, correlation_id, provider, model, status, checksum, length, created_at, updated_at)
+SELECT n, n % 1000, provider, model, status, checksum, length, created_at, updated_at
 FROM ids, conversations WHERE number = 1;
 CREATE TEMP TABLE copies AS SELECT number FROM conversations ORDER BY 1 DESC LIMIT {size} - {first};
 INSERT INTO entries (conversation, kind, body)

@@ -5,11 +5,11 @@ from datetime import UTC
 
 from psycopg.rows import DictRow
 
-from agentloop.errors import StoreError
 from agentloop.store import ConversationInfo
 from agentloop.store.database import Holder, Query, conversation_busy
 from agentloop.summary import ConversationContext
-from agentloop_postgres.database import Database, from_column, to_column
+from agentloop_postgres.columns import damaged, decompress, from_column, to_column
+from agentloop_postgres.database import Database
 from agentloop_postgres.hold import PostgresHold
 from agentloop_postgres.leases import Leases
 from agentloop_postgres.mailbox import PostgresMailbox
@@ -33,19 +33,15 @@ _SUMMARIES = """
 SELECT body FROM {schema}.conversations LEFT JOIN {schema}.summaries ON conversation = number
 WHERE id = %(id)s AND length > 0 ORDER BY position
 """
+_STATUS = f"CASE WHEN status = 'running' AND NOT {IS_LIVE} THEN 'interrupted' ELSE status END"
 _LIST = f"""
-SELECT * FROM (
-    SELECT number, {", ".join(_ESCAPED)}, created_at, updated_at, status AS stored_status,
-        CASE WHEN status = 'running' AND NOT {IS_LIVE} THEN 'interrupted' ELSE status END AS status
-    FROM {{schema}}.conversations WHERE length > 0
-) AS listed WHERE true
+SELECT number, {", ".join(_ESCAPED)}, created_at, updated_at, {_STATUS} AS status
+FROM {{schema}}.conversations WHERE length > 0
 """
 _FILTERS = {
     "id": "id = %(id)s",
     "correlation_id": "correlation_id = %(correlation_id)s",
-    "status": (
-        "stored_status = replace(%(status)s, 'interrupted', 'running') AND status = %(status)s"
-    ),
+    "status": f"status = replace(%(status)s, 'interrupted', 'running') AND {_STATUS} = %(status)s",
     "before": "number < %(before)s",
 }
 _DELETE = f"""
@@ -96,19 +92,16 @@ class PostgresBackend:
         """The JSON of the entries but the first `after`."""
         if not (rows := self._run(_ENTRIES, {"id": to_column(conversation_id), "after": after})):
             return None
-        lines = [line for row in rows if row["body"] for line in row["body"].split("\n")]
+        lines = [line for body in _bodies(rows, conversation_id) for line in body.split("\n")]
         unwanted = len(lines) - max(rows[0]["length"] - after, 0)
         if unwanted < 0:  # a lost tool start would let a call run twice
-            raise StoreError(
-                f"The stored conversation {conversation_id!r} is damaged: some of its entries are "
-                "missing. Restore the database from a backup, or delete the conversation."
-            )
+            raise damaged(conversation_id)
         return lines[unwanted:]
 
     def summaries(self, conversation_id: str) -> list[str] | None:
         """The JSON of the summaries."""
         rows = self._run(_SUMMARIES, {"id": to_column(conversation_id)})
-        return [row["body"] for row in rows if row["body"]] if rows else None
+        return _bodies(rows, conversation_id) if rows else None
 
     def conversations(self, query: Query) -> list[ConversationInfo]:
         """The newest first."""
@@ -129,6 +122,11 @@ class PostgresBackend:
     def close(self) -> None:
         """Close the connections."""
         self._database.close()
+
+
+def _bodies(rows: list[DictRow], conversation_id: str) -> list[str]:
+    """A conversation that has none gives one row without a body."""
+    return [decompress(row["body"], conversation_id) for row in rows if row["body"] is not None]
 
 
 def _info(row: DictRow) -> ConversationInfo:

@@ -5,7 +5,6 @@ may send each one to another backend. Every statement is also safe to repeat, be
 connection breaks may or may not have been committed.
 """
 
-import json
 import os
 import time
 from collections.abc import Mapping
@@ -16,7 +15,6 @@ from psycopg.rows import DictRow, dict_row
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from agentloop.errors import StoreError
-from agentloop.record import well_formed
 from agentloop_postgres.dsn import Dsn
 from agentloop_postgres.schema import migrate
 
@@ -80,7 +78,7 @@ class Database:
         if self._closed:
             raise StoreError(f"The store {self._dsn.location} is closed.")
         with self._pool().connection(POOL_WAIT_SECONDS) as connection:
-            cursor = connection.execute(query, values)
+            cursor = connection.execute(query, values, binary=True)
             return cursor.fetchall() if cursor.rownumber is not None else []
 
     def _pool(self) -> ConnectionPool[Connection]:
@@ -111,13 +109,3 @@ def _may_pass(error: psycopg.Error) -> bool:
     if error.sqlstate is None:
         return isinstance(error, psycopg.OperationalError)
     return error.sqlstate.startswith(_PASSING_STATES)
-
-
-def to_column(text: str | None) -> str | None:
-    """A name or an id, escaped as within a JSON string: PostgreSQL's text cannot hold NUL."""
-    return text and well_formed(json.dumps(text, ensure_ascii=False)[1:-1])
-
-
-def from_column(text: str | None) -> str | None:
-    """The reverse of `to_column`."""
-    return text and str(json.loads(f'"{text}"'))

@@ -15,13 +15,15 @@ from agentloop.errors import StoreError
 from agentloop.store.database import Holder, claim_lost, conversation_busy
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.transcript import Entry
-from agentloop_postgres.database import Database, to_column
+from agentloop_postgres.columns import compress, to_column
+from agentloop_postgres.database import Database
 from agentloop_postgres.leases import Leases
 from agentloop_postgres.schema import IS_LIVE
 
 _NAMES = "correlation_id", "parent_id", "agent_name", "provider", "model"
 
-# The row may have this token already, from a try whose answer was lost.
+# The row may have this token already, from a try whose answer was lost. Calling `up_since`
+# here and in renewals keeps a restart from being first noted when a lease lapses, days later.
 _TAKE = f"""
 INSERT INTO {{schema}}.conversations AS old (
     id, correlation_id, parent_id, agent_name, provider, model, status, token, address, lease
@@ -34,29 +36,23 @@ INSERT INTO {{schema}}.conversations AS old (
     status = 'running', token = excluded.token, address = excluded.address, lease = excluded.lease,
     renewed_at = now(), updated_at = now()
 WHERE (SELECT token = %(token)s OR NOT {IS_LIVE} FROM (SELECT old.*) AS claim)
-RETURNING number, length
+RETURNING number, length, {{schema}}.up_since()
 """
 _OWN_ROW = "WHERE number = %(number)s AND token = %(token)s"
-_DESCRIPTION = """
-    correlation_id = coalesce(%(correlation_id)s, correlation_id),
-    agent_name = coalesce(%(agent_name)s, agent_name), provider = %(provider)s, model = %(model)s,
-"""
 _APPEND = """
-WITH held AS (
-    UPDATE {{schema}}.conversations SET {description}
-        length = greatest(length, %(length)s), renewed_at = now(), updated_at = now()
-    {own_row} RETURNING number
-), added AS (
-    INSERT INTO {{schema}}.entries SELECT number, %(length)s, %(body)s FROM held
-    ON CONFLICT DO NOTHING
-) SELECT number FROM held
+SELECT {schema}.append(
+    %(number)s, %(token)s, %(length)s, %(body)s,
+    %(correlation_id)s, %(agent_name)s, %(provider)s, %(model)s
+)
 """
-_RELEASE = """
+_RELEASE = f"""
 WITH held AS (
-    UPDATE {{schema}}.conversations SET {description}
+    UPDATE {{schema}}.conversations SET
         status = coalesce(%(status)s, status_before, 'error'), token = NULL, address = NULL,
-        updated_at = now()
-    {own_row} RETURNING number
+        updated_at = now(), correlation_id = coalesce(%(correlation_id)s, correlation_id),
+        agent_name = coalesce(%(agent_name)s, agent_name),
+        provider = coalesce(%(provider)s, provider), model = coalesce(%(model)s, model)
+    {_OWN_ROW} RETURNING number
 ) INSERT INTO {{schema}}.summaries (conversation, token, body)
 SELECT number, %(token)s, %(body)s FROM held RETURNING conversation
 """
@@ -103,8 +99,8 @@ class PostgresHold:
         began, length = time.monotonic(), self.length
         for batch in self._in_doubt:
             length += len(batch)
-            values = {"length": length, "body": "\n".join(batch), **_names(context)}
-            if not self._write(_fill(_APPEND, context), values):
+            values = {"length": length, "body": compress("\n".join(batch)), **_names(context)}
+            if not self._write(_APPEND, values):
                 raise claim_lost(self._id)
         self._confirm(began)
         self.length, self._in_doubt = length, []
@@ -118,10 +114,11 @@ class PostgresHold:
 
     def release(self, summary: ConversationSummary, context: ConversationContext | None) -> None:
         """Store the summary and the status."""
-        ending = {"body": summary.model_dump_json(), "status": context and summary.status.value}
+        body = compress(summary.model_dump_json())
+        ending = {"body": body, "status": context and summary.status.value}
         if not (self.length or self._in_doubt):  # as after a mistyped id
             self._write(_DELETE_EMPTY, {})
-        elif not self._write(_fill(_RELEASE, context), ending | _names(context)):
+        elif not self._write(_RELEASE, ending | _names(context)):
             if not self._write(_WAS_RELEASED, {}):
                 raise claim_lost(self._id)
         self._process = None
@@ -141,9 +138,5 @@ class PostgresHold:
         return bool(self._database.run(statement, values | self._own_row))
 
 
-def _fill(template: str, context: ConversationContext | None) -> str:
-    return template.format(description=_DESCRIPTION if context else "", own_row=_OWN_ROW)
-
-
 def _names(context: ConversationContext | None) -> dict[str, Any]:
-    return {name: to_column(getattr(context, name)) for name in _NAMES} if context else {}
+    return {name: to_column(getattr(context, name)) if context else None for name in _NAMES}

@@ -16,7 +16,7 @@ UPDATE {schema}.conversations SET renewed_at = now() WHERE number IN (
     JOIN unnest(%(tokens)s::bigint[], %(numbers)s::bigint[]) AS held (token, number)
     USING (token, number)
     FOR NO KEY UPDATE OF conversations SKIP LOCKED
-)
+) RETURNING (SELECT {schema}.up_since())
 """
 
 

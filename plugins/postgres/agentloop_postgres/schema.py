@@ -8,12 +8,16 @@ from agentloop.errors import StoreError
 MIGRATION_LOCK = int.from_bytes(b"agntloop")
 
 # A claim is live while this holds for its row. No lease can be renewed while the database is down,
-# so each gets a fresh term when it comes back.
-IS_LIVE = "(token IS NOT NULL AND greatest(renewed_at, pg_postmaster_start_time()) + lease > now())"
+# so each gets a fresh term after a restart or a failover. The server's own start would be too early
+# for that, as it precedes recovery, so `up_since` notes when we first reached it.
+IS_LIVE = """(
+    token IS NOT NULL AND (renewed_at + lease > now() OR {schema}.up_since() + lease > now())
+)"""
 
-# A row of `entries` is one append: a line of JSON for each entry, and the conversation's `length`
-# after it. The JSON is text because jsonb refuses NUL. The free room in `conversations` lets most
-# updates of a row stay on its page, and so touch no index.
+# A row of `entries` is one append: a line of JSON for each entry, compressed, and the
+# conversation's `length` after it. The free room in `conversations` lets most updates of a row stay
+# on its page, and so touch no index. `append` is a function so that the server keeps its plans,
+# which take longer to make than to run: behind a pooler, we cannot prepare statements.
 _VERSION_1 = """
 CREATE TABLE {schema}.conversations (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -39,14 +43,15 @@ CREATE INDEX ON {schema}.conversations (parent_id) WHERE parent_id IS NOT NULL;
 CREATE TABLE {schema}.entries (
     conversation bigint REFERENCES {schema}.conversations ON DELETE CASCADE,
     length integer,
-    body text NOT NULL,
+    body bytea NOT NULL,
     PRIMARY KEY (conversation, length)
 );
+ALTER TABLE {schema}.entries ALTER body SET STORAGE EXTERNAL;
 CREATE TABLE {schema}.summaries (
     conversation bigint REFERENCES {schema}.conversations ON DELETE CASCADE,
     position bigint GENERATED ALWAYS AS IDENTITY,
     token bigint NOT NULL,
-    body text NOT NULL,
+    body bytea NOT NULL,
     PRIMARY KEY (conversation, position)
 );
 CREATE TABLE {schema}.letters (
@@ -56,6 +61,33 @@ CREATE TABLE {schema}.letters (
     expires_at timestamptz NOT NULL,
     body bytea NOT NULL
 );
+CREATE TABLE {schema}.server_starts (
+    started_at timestamptz PRIMARY KEY,
+    reached_at timestamptz NOT NULL
+);
+CREATE FUNCTION {schema}.up_since() RETURNS timestamptz LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO {schema}.server_starts VALUES (pg_postmaster_start_time(), now())
+    ON CONFLICT DO NOTHING;
+    RETURN (
+        SELECT reached_at FROM {schema}.server_starts WHERE started_at = pg_postmaster_start_time()
+    );
+END $$;
+CREATE FUNCTION {schema}.append(
+    own_number bigint, own_token bigint, new_length integer, new_body bytea,
+    new_correlation_id text, new_agent_name text, new_provider text, new_model text
+) RETURNS SETOF bigint LANGUAGE plpgsql AS $$ BEGIN
+    UPDATE {schema}.conversations SET
+        length = greatest(length, new_length), renewed_at = now(), updated_at = now(),
+        correlation_id = coalesce(new_correlation_id, correlation_id),
+        agent_name = coalesce(new_agent_name, agent_name),
+        provider = coalesce(new_provider, provider), model = coalesce(new_model, model)
+    WHERE number = own_number AND token = own_token;
+    IF FOUND THEN
+        INSERT INTO {schema}.entries VALUES (own_number, new_length, new_body)
+        ON CONFLICT DO NOTHING;
+        RETURN NEXT own_number;
+    END IF;
+END $$;
 CREATE TABLE {schema}.agentloop_versions (version integer PRIMARY KEY);
 """
 

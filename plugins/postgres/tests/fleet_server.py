@@ -1,12 +1,14 @@
 """One of several servers. It begins or resumes any conversation that is free, until it is killed.
 
-Each payment adds a line to a file, which is the record of what really happened.
+The file "customers" names the conversations that there should be so far. Each payment adds a line
+to the file "ledger", which is the record of what really happened.
 """
 
 import asyncio
 import random
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from agentloop_postgres import PostgresStore
 
@@ -25,7 +27,7 @@ def next_step(request):
     return ToolCallPart(id=f"call_{done}", tool_name="pay", arguments={"bill": f"{name}/{done}"})
 
 
-async def serve(store, names, ledger):
+async def serve(store, customers, ledger):
     async def pay(bill: str) -> str:
         ledger.write(f"{bill}\n".encode())
         await asyncio.sleep(random.uniform(0.05, 0.3))
@@ -33,9 +35,8 @@ async def serve(store, names, ledger):
 
     async def work():
         while True:
-            done = await asyncio.to_thread(
-                store.conversations, status="completed", limit=len(names)
-            )
+            names = set(customers.read_text().split())
+            done = await asyncio.to_thread(store.conversations, status="completed", limit=10**6)
             if left := sorted(names - {info.id for info in done}):
                 name = random.choice(left)
                 agent = Agent([pay], client=FakeClient(*[next_step] * (ROUNDS + 1)), store=store)
@@ -47,10 +48,10 @@ async def serve(store, names, ledger):
 
 
 if __name__ == "__main__":
-    url, schema, count, ledger_path = sys.argv[1:]
+    url, schema, folder = sys.argv[1:]
     with (
         PostgresStore(url, schema=schema, lease_seconds=LEASE_SECONDS) as opened,
-        open(ledger_path, "ab", buffering=0) as file,
+        open(Path(folder, "ledger"), "ab", buffering=0) as file,
     ):
         print("ready", flush=True)
-        asyncio.run(serve(opened, {f"customer-{n}" for n in range(int(count))}, file))
+        asyncio.run(serve(opened, Path(folder, "customers"), file))

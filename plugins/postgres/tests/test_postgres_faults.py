@@ -6,18 +6,24 @@ from itertools import count
 
 import pytest
 from agentloop_postgres import PostgresStore
+from agentloop_postgres.columns import compress
 from lossy_proxy import LossyProxy
 from postgres_server import url_of
 from scenes import results
+from waits import wait_until
 
 from agentloop import Agent, Deny, Transcript, hookimpl, tool
 from agentloop.errors import ApprovalRequired, Blocked, ConversationBusy, StoreError
+from agentloop.summary import ConversationContext
 from agentloop.testing import FakeClient, call
-from agentloop.transcript import OUTCOME_UNKNOWN, Message
+from agentloop.transcript import OUTCOME_UNKNOWN, Message, ToolResultPart, ToolStart
 
 pytestmark = pytest.mark.postgres
 
-TOOL_START = b'"withdrawn":false'
+
+def holds(request, entry):
+    """Whether this request to the database appends just that entry."""
+    return compress(entry.model_dump_json()) in request
 
 
 @pytest.fixture
@@ -57,25 +63,26 @@ def test_the_answer_to_every_statement_may_be_lost_once(mode, proxy, store, sche
         assert endings == ["awaiting_approval", "error", "completed"]
         lossy.delete("c")
     assert "c" not in store
-    assert any(TOOL_START in request for request in lost)
+    assert any(holds(request, ToolStart(call_id=asked.id)) for request in lost)
 
 
 def test_a_write_that_was_given_up_but_committed_is_not_stored_twice(proxy, store, schema):
-    payments = []
+    payments, asked = [], call("pay")
+    paid = ToolResultPart(call_id=asked.id, tool_name="pay", content="Paid.")
     with behind(proxy, schema, outage_seconds=0.3) as lossy:
-        proxy.on_answer = lambda request: b"Paid." in request
+        proxy.on_answer = lambda request: holds(request, paid)
         with pytest.raises(StoreError) as caught:
-            paying(lossy, payments, call("pay")).run("Hello", conversation_id="c")
+            paying(lossy, payments, asked).run("Hello", conversation_id="c")
     assert store.load("c") == caught.value.transcript
     assert paying(store, payments, "Done.").run_result(caught.value.transcript).text == "Done."
     assert payments == ["paid"]
 
 
 def test_a_holder_that_wakes_after_its_lease_starts_no_tool(proxy, store, schema):
-    payments = []
+    payments, asked = [], call("pay")
 
     def freeze_at_the_start_of_the_tool(request):
-        if TOOL_START in request:
+        if holds(request, ToolStart(call_id=asked.id)):
             proxy.on_answer = lambda request: False
             time.sleep(1.2)  # with the only connection, so the lease is not renewed
             paying(store, payments, "Taken over.").recover()
@@ -83,7 +90,7 @@ def test_a_holder_that_wakes_after_its_lease_starts_no_tool(proxy, store, schema
     with behind(proxy, schema, lease_seconds=1, max_connections=1) as frozen:
         proxy.on_answer = freeze_at_the_start_of_the_tool
         with pytest.raises(ConversationBusy, match="no longer holds"):
-            paying(frozen, payments, call("pay")).run("Hello", conversation_id="c")
+            paying(frozen, payments, asked).run("Hello", conversation_id="c")
     assert payments == []
     assert [result.content for result in results(store.load("c"))] == [OUTCOME_UNKNOWN]
     assert store.info("c").status == "completed"
@@ -111,6 +118,19 @@ def test_a_run_outlasts_a_crash_of_the_database_that_is_longer_than_its_lease(
     assert [each.content for each in results(result.transcript)] == ["Survived."]
 
 
+def test_a_lease_gets_one_fresh_term_however_long_the_database_took_to_recover(
+    postgres, store, schema
+):
+    with PostgresStore(postgres.url, schema=schema, lease_seconds=1) as silent:
+        context = ConversationContext(conversation_id="c", provider="", model="", iteration_limit=1)
+        silent.claim(context).append([Message.from_prompt("Hello")])
+    postgres.stop()
+    postgres.start()
+    time.sleep(1.2)
+    assert store.info("c").status == "running"
+    wait_until(lambda: store.conversations(status="interrupted"))
+
+
 def test_a_database_that_stays_down_stops_the_run_before_its_tool(postgres, schema):
     payments = []
     with PostgresStore(postgres.url, schema=schema, lease_seconds=1, outage_seconds=0.2) as store:
@@ -121,8 +141,7 @@ def test_a_database_that_stays_down_stops_the_run_before_its_tool(postgres, sche
         finally:
             postgres.start()
         assert payments == []
-        while store.info("c").status == "running":
-            time.sleep(0.05)
+        wait_until(lambda: store.info("c").status == "interrupted")
         assert agent.run_result(caught.value.transcript).text == "Done."
     assert payments == ["paid"]
 
@@ -146,6 +165,8 @@ def test_what_a_guard_takes_from_a_sent_message_is_in_no_file(postgres, store, s
         )
         assert not results(agent.run_result("Hi", conversation_id="c").transcript)[0].is_error
     files = [file.read_bytes() for file in (postgres.folder / "data/pg_wal").glob("0*")]
-    assert any(b"A sparrow." in content for content in files)
+    assert store.load("c").messages[-2].text == "A sparrow."
+    assert not any("canary" in entry.model_dump_json() for entry in store.entries("c"))
+    assert any(schema.encode() in content for content in files)
     assert not any(b"canary" in content for content in files)
     assert postgres.execute(f"SELECT count(*) FROM {schema}.letters") == [(0,)]

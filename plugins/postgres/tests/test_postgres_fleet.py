@@ -18,6 +18,7 @@ from scenes import results
 from agentloop.transcript import OUTCOME_UNKNOWN
 
 ROUNDS, LEASE_SECONDS = 3, 2  # as in the servers' program
+WAVE = 50
 
 
 class Fleet:
@@ -34,6 +35,11 @@ class Fleet:
         self._stack.callback(server.kill)
         assert server.stdout.readline() == b"ready\n"
         return server
+
+    def wait_until(self, condition):
+        while not condition():
+            assert [server.poll() for server in self.servers] == [None] * 3
+            time.sleep(0.05)
 
     def kill(self, number):
         self.servers[number].kill()
@@ -60,31 +66,32 @@ def test_every_conversation_finishes_and_no_call_runs_twice(
         postgres.start()
 
     def lose_some(request):
-        is_lost = b".entries SELECT" in request and chance.random() < 0.05
+        is_lost = b".append(" in request and chance.random() < 0.05
         faults["lost answer"] += is_lost
         return is_lost
 
     chance, faults, ledger = random.Random(7), Counter(), tmp_path / "ledger"
+    names = [f"customer-{number}" for number in range(count)]
+    for name in "customers", "ledger":
+        (tmp_path / name).touch()
     with ExitStack() as stack:
         proxy = stack.enter_context(closing(LossyProxy(postgres.port)))
         proxy.on_answer = lose_some
         urls = [postgres.url, pooler.url, url_of(proxy.port)]
-        fleet = Fleet(stack, urls, [schema, str(count), ledger])
+        fleet = Fleet(stack, urls, [schema, tmp_path])
         plan = cycle([fleet.kill, fleet.freeze, crash, fleet.kill])
-        # Each kind of fault comes to each server in turn, while there is work left.
-        for number, fault in enumerate(plan):
-            done = len(store.conversations(status="completed", limit=count))
-            if done > 0.9 * count:
-                break
-            assert [server.poll() for server in fleet.servers] == [None] * 3
+        # Each fault strikes a new wave of conversations at work, however slow the machine is.
+        for number, fault in zip(range(count // WAVE), plan, strict=False):
+            (tmp_path / "next").write_text(" ".join(names[: (number + 1) * WAVE]))
+            (tmp_path / "next").replace(tmp_path / "customers")
+            target = len(ledger.read_text().split()) + WAVE
+            fleet.wait_until(lambda target=target: len(ledger.read_text().split()) >= target)
             fault(number % 3)
             faults[fault.__name__] += 1
-            time.sleep(0.3)
-        while len(store.conversations(status="completed", limit=count)) < count:
-            time.sleep(0.2)
+        fleet.wait_until(lambda: len(store.conversations(status="completed", limit=count)) == count)
 
     paid, unknown = Counter(ledger.read_text().split()), 0
-    for name in (f"customer-{number}" for number in range(count)):
+    for name in names:
         transcript = store.load(name)
         assert transcript.messages[-1].text == f"Done with {name}."
         assert len(transcript.messages) == 2 * ROUNDS + 2

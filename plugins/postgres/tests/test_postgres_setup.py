@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from agentloop_postgres import PostgresStore
+from agentloop_postgres.columns import decompress
 from postgres_server import PASSWORD, url_of
 
 from agentloop import Agent
@@ -65,6 +66,11 @@ def test_a_connection_string_that_fails_does_not_show_its_password(dsn):
 def test_a_setting_that_cannot_work_is_refused_by_name(setting):
     with pytest.raises(ConfigurationError, match=next(iter(setting))):
         PostgresStore("postgresql://127.0.0.1/db", **setting)
+
+
+def test_a_row_that_schema_version_1_wrote_can_be_read():
+    row = bytes.fromhex("787d7dae3a37c370852136670000fa030d3c")
+    assert decompress(row, "c") == '{"call_id":"call_1","withdrawn":false}'
 
 
 @needs_server
@@ -122,11 +128,18 @@ def test_a_role_that_may_create_nothing_can_use_tables_that_are_there(postgres, 
 
 
 @needs_server
-@pytest.mark.parametrize("lost", ["min", "max"])
-def test_a_conversation_that_has_lost_a_row_is_refused(postgres, store, schema, lost):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM {0} WHERE length = (SELECT min(length) FROM {0})",
+        "DELETE FROM {0} WHERE length = (SELECT max(length) FROM {0})",
+        "UPDATE {0} SET body = set_byte(body, 20, get_byte(body, 20) # 1)",
+        "UPDATE {0} SET body = substr(body, 1, length(body) - 1)",
+    ],
+)
+def test_a_damaged_conversation_is_refused(postgres, store, schema, damage):
     say_hello(store)
-    table = f"{schema}.entries"
-    postgres.execute(f"DELETE FROM {table} WHERE length = (SELECT {lost}(length) FROM {table})")
+    postgres.execute(damage.format(f"{schema}.entries"))
     with pytest.raises(StoreError, match="'c' is damaged"):
         say_hello(store)
     store.delete("c")
