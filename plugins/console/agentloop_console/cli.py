@@ -287,6 +287,19 @@ def sign_out(**options: Any) -> None:
 
 
 @main.command()
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="The port.")
+@click.option("--static", type=click.Path(True, False), help="Serve this folder's files at /.")
+@click.option("--origin", metavar="URL", multiple=True, help="Let its pages call. Repeatable.")
+@agent
+def serve(**options: Any) -> None:
+    """Serve an agent to a chat window, for development.
+
+    It listens on 127.0.0.1, and nobody has to sign in.
+    """
+    _run_command("serve", "serve", options)
+
+
+@main.command()
 @click.argument("name")
 def new_provider(**options: Any) -> None:
     """Write a provider package to start from.

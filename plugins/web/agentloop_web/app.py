@@ -44,7 +44,8 @@ class ChatApp:
             Without it, a run that had `deps` is taken up when its owner next connects.
         allowed_origins: Other sites whose pages may call, such as "https://app.example.com".
         max_body_bytes: A larger request is refused with 413.
-        recovery_seconds: How often to look for the runs that other servers have left.
+        recovery_seconds: How often to look for the runs that other servers have left. With None,
+            a run is taken up only when its owner connects.
         shutdown_seconds: How long a reply or a tool that is under way may take at shutdown.
     """
 
@@ -56,7 +57,7 @@ class ChatApp:
         deps_for: Callable[[str], object] | None = None,
         allowed_origins: Iterable[str] = (),
         max_body_bytes: int = 10_000_000,
-        recovery_seconds: float = 5.0,
+        recovery_seconds: float | None = 5.0,
         shutdown_seconds: float = 20.0,
     ) -> None:
         if not isinstance(store := getattr(agent, "store", None), DatabaseStore):
@@ -65,10 +66,11 @@ class ChatApp:
             )
         if not callable(identify):
             raise ConfigurationError("identify must be a function from a request to a User.")
-        if not (max_body_bytes > 0 and recovery_seconds > 0 and shutdown_seconds >= 0):
-            raise ConfigurationError(
-                "max_body_bytes and recovery_seconds must be above 0, and shutdown_seconds no less."
-            )
+        _check_positive(
+            max_body_bytes=max_body_bytes,
+            recovery_seconds=1 if recovery_seconds is None else recovery_seconds,
+            shutdown_seconds=shutdown_seconds,
+        )
         self._identify, self._origins = identify, _checked_origins(allowed_origins)
         self._recovery_seconds, self._shutdown_seconds = recovery_seconds, shutdown_seconds
         self._archive, self._runs = Archive(store, agent.name), Runs(agent)
@@ -162,6 +164,12 @@ async def _call(function: Callable[[Any], Any], argument: object) -> Any:
         return await function(argument)
     result = await run_in_threadpool(function, argument)
     return await result if inspect.isawaitable(result) else result
+
+
+def _check_positive(**settings: object) -> None:
+    for name, value in settings.items():
+        if not (isinstance(value, int | float) and value > 0):
+            raise ConfigurationError(f"{name} must be a number above 0, not {value!r}.")
 
 
 def _checked_origins(origins: Iterable[str]) -> frozenset[str]:

@@ -25,9 +25,9 @@ class Recovery:
         self._archive, self._runs, self._deps_for = archive, runs, deps_for
         self._passed_over: dict[str, datetime] = {}
 
-    async def repeat(self, seconds: float) -> None:
-        """Search until cancelled."""
-        while True:
+    async def repeat(self, seconds: float | None) -> None:
+        """Search until cancelled. With None, never."""
+        while seconds is not None:
             began, found = time.monotonic(), []
             try:
                 found = await self._archive.read(self._search)
