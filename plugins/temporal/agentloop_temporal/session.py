@@ -186,7 +186,7 @@ class Session:
 
     async def _check(self, call: ToolCallPart) -> CheckedCall:
         """A call is converted once, so that its tool gets the very values that the guards saw."""
-        if call.tool_name not in cast(Plan, self._plan).tools:
+        if call.tool_name not in (await self._current_plan()).tools:
             raise ToolError("This tool has just been withdrawn.")
         key = f"{call.id} {logs.fingerprint(call)}"
         if key not in self._checked:

@@ -141,12 +141,17 @@ class ConversationWorkflow:
         if order.decisions:
             dispatcher.decisions = dispatcher.input(Order(decisions=order.decisions))
         joined = await dispatcher.join()
-        if order.prompt and not (joined.error and joined.spent):  # version 1 dropped it then
+        is_old = joined.spent is not None
+        if order.prompt and not (is_old and joined.error):  # version 1 dropped it then
             state.unguarded.append(order.prompt)
         if joined.assignment:
             await self._converse(decisions=order.loop_decisions(), refusal=joined.error)
         else:
-            self._end(Outcome(summary=None, error=joined.error))
+            waiting = {} if is_old else self._waiting()
+            self._end(Outcome(summary=None, error=joined.error, waiting=waiting))
+
+    def _waiting(self) -> dict[str, str]:
+        return {call.id: call.tool_name for call in self._state.transcript.waiting_calls()}
 
     async def _converse(
         self,
@@ -174,8 +179,9 @@ class ConversationWorkflow:
         try:
             result = await converse(run)
         except AgentLoopError as error:
-            calls = error.calls if isinstance(error, ApprovalRequired) else ()
-            waiting = {call.id: call.tool_name for call in calls}
+            # In version 1, any other error made a conversation forget that calls wait.
+            remembers = self._dispatcher.assignment.version > 1
+            waiting = self._waiting() if remembers or isinstance(error, ApprovalRequired) else {}
             return Outcome(summary=run.summary, error=Fault.of(error), waiting=waiting)
         try:
             output = result.output
@@ -200,13 +206,13 @@ class ConversationWorkflow:
             key, message = state.sent.popleft()
             self._accept(key, Order(version=VERSION, prompt=message))
 
-    def _crowded(self) -> bool:
+    def _crowded(self, is_convenient: bool) -> bool:
         """A move copies the journal, so it waits until the history has doubled: copies then add up
         to no more than what was new. Temporal's limits come first."""
         info = workflow.info()
         events = info.get_current_history_length()
         growth = info.get_current_history_size() - self._carried_bytes
-        worthwhile = events >= MIN_EVENTS and growth >= self._carried_bytes
+        worthwhile = is_convenient and events >= MIN_EVENTS and growth >= self._carried_bytes
         return worthwhile or events >= MAX_EVENTS or growth >= MAX_GROWTH_BYTES
 
     async def _take_over(self, handover: Handover) -> Tally:

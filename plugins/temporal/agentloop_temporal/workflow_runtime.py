@@ -57,7 +57,8 @@ class WorkflowRuntime:
     Args:
         state: The conversation's.
         dispatcher: To a worker that has taken the run.
-        crowded: Tells whether the history has grown long enough to continue as new.
+        crowded: Tells whether the history has grown long enough to continue as new, given whether
+            this is a good moment.
 
     Attributes:
         refusal: Why the worker cannot make the run.
@@ -67,13 +68,14 @@ class WorkflowRuntime:
     refusal: Fault | None = None
 
     def __init__(
-        self, state: ConversationState, dispatcher: Dispatcher, crowded: Callable[[], bool]
+        self, state: ConversationState, dispatcher: Dispatcher, crowded: Callable[[bool], bool]
     ) -> None:
         self._state, self._dispatcher, self._crowded = state, dispatcher, crowded
         self._clock = WorkflowClock(dispatcher, lambda: state.cancelled)
         self._model_call = ModelCall(dispatcher, self._clock)
         self._call_ids = state.transcript.call_ids()
         self._steering: asyncio.Task[None] | None = None
+        self._failure: AgentLoopError | None = None
         self._has_ended = False
         self._unspoken: set[type] = {events.RequestPrepared}  # a worker announces this itself
 
@@ -116,6 +118,8 @@ class WorkflowRuntime:
 
     def check(self) -> None:
         self._clock.check()
+        if self._failure:
+            raise self._failure
 
     async def _step(self, kind: str, task: Task) -> StepResult:
         """Take a step that may be repeated if its worker is lost."""
@@ -125,7 +129,11 @@ class WorkflowRuntime:
         finally:
             job.cancel()
         self.run.check_time()
-        return job.checked()
+        try:
+            return job.checked()
+        except AgentLoopError as error:
+            self._failure = error  # or the loop would take it for a fault of the call under review
+            raise
 
     # Opening, recording and closing
 
@@ -234,6 +242,9 @@ class WorkflowRuntime:
             if watched and type(event) not in self._unspoken:
                 self._dispatcher.events.append(logs.write_event(event))
 
+    async def show(self, delta: events.Delta | events.PartialOutput) -> None:
+        """A conversation on Temporal has no reader."""
+
     async def plan(self, agent: str | None) -> Plan:
         if agent != self._dispatcher.active_agent:
             await self._turn_to(agent)
@@ -260,9 +271,8 @@ class WorkflowRuntime:
         return await self._ask_hooks(question)
 
     def _should_suspend(self, request: ModelRequest) -> bool:
-        """A new execution would know nothing of a message on its way in, or a call at work."""
-        is_quiet = not self._state.sent and all(job.done for job in self.run.lingering)
-        return is_quiet and self._crowded()
+        """A new execution would not know that a call which timed out is still at work."""
+        return self._crowded(all(job.done for job in self.run.lingering))
 
     async def _ask_hooks(self, question: Question[Answer]) -> Answer:
         if question.hook not in self._dispatcher.assignment.plan.hooks:

@@ -1,7 +1,10 @@
 import asyncio
 import inspect
+import io
+import os
 import subprocess
 import sys
+import tarfile
 import uuid
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -16,6 +19,18 @@ from temporalio.client import Client
 def address():
     with temporal_server() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The variables under which Python imports the release of version 1, which is read from git."""
+    folder, root = tmp_path_factory.mktemp("released"), Path(__file__).parents[3]
+    paths = ["agentloop", "plugins/temporal", "tests/support"]
+    archive = subprocess.check_output(["git", "archive", "b26a55a", *paths], cwd=root)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as source:
+        source.extractall(folder, filter="data")
+    places = [folder, folder / paths[1], folder / paths[2], folder / "plugins/temporal/tests"]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, places))}
 
 
 class Fleet:
@@ -35,12 +50,13 @@ class Fleet:
         async with AgentWorker(self.client, agents, task_queue=self.queue, **options):
             yield conversations
 
-    async def spawn(self):
-        """Start shop_worker.py, and wait until it is up."""
+    async def spawn(self, *prompts, env=None):
+        """Start shop_worker.py, and wait until it is up and has begun these conversations."""
         script = Path(__file__).with_name("shop_worker.py")
-        command = [sys.executable, script, self.address, self.queue, self.folder]
-        self.processes.append(process := subprocess.Popen(command))
-        await self.until(lambda: process.pid in dict(self.lines("ready")))
+        command = [sys.executable, script, self.address, self.queue, self.folder, *prompts]
+        self.processes.append(process := subprocess.Popen(command, env=env))
+        await self.until(lambda: process.poll() or process.pid in dict(self.lines("ready")))
+        assert process.poll() is None
         return process
 
     def lines(self, name):

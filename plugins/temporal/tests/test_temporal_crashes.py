@@ -85,3 +85,28 @@ async def test_a_model_call_on_a_lost_worker_is_in_the_attempt_log(fleet):
     log = [(each.attempt, each.error_type) for each in summary.timeline[0].attempt_log]
     assert log == [(1, "RateLimited"), (2, "WorkerLost"), (3, None)]
     assert (summary.iterations, summary.provider_retries, len(fleet.lines("attempts"))) == (1, 2, 3)
+
+
+async def test_sub_agents_go_on_where_they_were_when_their_worker_is_killed(fleet):
+    conversations, victim = await fleet.connect(), await fleet.spawn()
+    (fleet.folder / "hold").touch()
+    prompts = ["helper:charge,look_up!,refund", "helper:charge!,look_up"]
+    repeatable, risky = [await conversations.start("shop", prompt) for prompt in prompts]
+    await fleet.until(lambda: len(fleet.lines("charge")) == 2 and fleet.lines("look_up"))
+    assert (await repeatable.status()).spent.tokens == 45
+    victim.kill()
+    victim.wait()
+    (fleet.folder / "hold").unlink()
+    await fleet.spawn()
+
+    with pytest.raises(ApprovalRequired) as caught:
+        await repeatable.result()
+    await repeatable.resume({caught.value.calls[0].id: True})
+    expected = {repeatable: ["done"] * 3, risky: [OUTCOME_UNKNOWN, "done"]}
+    for conversation, answers in expected.items():
+        transcript = (await conversation.result()).transcript
+        ((sub_agent,),) = transcript.sub_agents.values()
+        assert [each.content for each in results(sub_agent)] == answers
+        assert [each.content for each in results(transcript)] == ["Finished."]
+        assert transcript.usage.total_tokens == 15 * (len(answers) + 3)
+    assert [len(fleet.lines(name)) for name in ("charge", "look_up", "refund")] == [2, 3, 1]

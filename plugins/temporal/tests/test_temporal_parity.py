@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 from agentloop_temporal import workflow
@@ -10,10 +11,13 @@ from scenes import add, reply
 
 from agentloop import (
     Agent,
+    Allow,
     Ask,
     Compaction,
     Deny,
+    LoopOptions,
     ModelOptions,
+    Result,
     SpendLimit,
     SummaryOptions,
     ToolError,
@@ -23,10 +27,18 @@ from agentloop import (
     tool,
 )
 from agentloop.errors import AuthError, ContextLengthExceeded, OutputInvalid, RateLimited
-from agentloop.provider import StopReason
+from agentloop.provider import StopReason, Usage
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient
-from agentloop.transcript import HostedToolPart, ImagePart, Origin, ThinkingPart, ToolCallPart
+from agentloop.transcript import (
+    HostedToolPart,
+    ImagePart,
+    Message,
+    Origin,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
 
 pytestmark = [pytest.mark.temporal, pytest.mark.timeout(360)]
 
@@ -72,6 +84,19 @@ async def endless() -> None:
     await asyncio.Event().wait()
 
 
+def wipe(dry: bool = True, depth: int = 1) -> str:
+    current_call().emit("wiping")
+    return f"{dry=} {depth=}"
+
+
+def unlock(deps: dict) -> None:
+    deps["open"] = True
+
+
+def dawdle() -> None:
+    time.sleep(3)
+
+
 class Total(BaseModel):
     cents: int
 
@@ -103,6 +128,61 @@ class Prices:
     @hookimpl
     def estimate_cost(self, usage):
         return usage.total_tokens / 16
+
+
+class Once:
+    """Pauses a call only the first time that it is asked."""
+
+    asked = False
+
+    @hookimpl
+    def before_tool(self):
+        verdict, self.asked = None if self.asked else Ask(), True
+        return verdict
+
+
+class NoTools:
+    @hookimpl
+    def prepare_request(self, request):
+        return request.model_copy(update={"tools": request.tools[:1]})
+
+
+class Capped:
+    """Judges the arguments as the tool will get them."""
+
+    @hookimpl
+    def before_tool(self, call):
+        if call.arguments.get("dry") is False or call.arguments.get("a") == 13:
+            return Deny(f"Not with {call.arguments}.")
+        return Allow(arguments={"a": 9, "b": 0}) if call.arguments.get("a", 0) > 9 else None
+
+
+class Privacy:
+    @hookimpl
+    def before_prompt(self, message):
+        if "forbidden" in message.text:
+            return Deny("Off topic.")
+        return Message.from_prompt(message.text.replace("CANARY", "*"))
+
+    @hookimpl
+    async def after_response(self, response):
+        if "forbidden" in response.text:
+            return Deny("Rude.")
+        if "CANARY" in response.text:
+            return response.model_copy(update={"content": (TextPart(text="*"),)})
+        return None
+
+    @hookimpl
+    def after_tool(self, result):
+        if "forbidden" in result.content:
+            return Deny("Private.")
+        return result.model_copy(update={"content": result.content.replace("CANARY", "*")})
+
+
+class AtLeastTen:
+    @hookimpl
+    def check_output(self, output, deps):
+        return Deny(f"{deps} wants more.") if output.cents < 10 else None
 
 
 class Heard(list):
@@ -137,6 +217,18 @@ class Heard(list):
         self.append((call, result))
 
     @hookimpl
+    def on_tool_progress(self, call, data):
+        self.append((call.id, data))
+
+    @hookimpl
+    def on_handoff(self, agent, previous):
+        self.append((agent, previous))
+
+    @hookimpl
+    def on_compaction(self, tokens_before, tokens_after):
+        self.append((tokens_before, tokens_after))
+
+    @hookimpl
     def on_stall(self, tool_name, count):
         self.append((tool_name, count))
 
@@ -159,6 +251,35 @@ def helper():
     return Agent(client=client, name="helper").as_tool("Help.", parallel_safe=False)
 
 
+def delegate(*replies, tools=(), **arguments):
+    return Agent(tools, client=FakeClient(*replies), name="helper", **arguments).as_tool("Help.")
+
+
+def specialist(*replies, tools=(), **arguments):
+    agent = Agent(tools, client=FakeClient(*replies, model="other"), name="billing", **arguments)
+    return agent.as_handoff("For invoices.")
+
+
+def imported():
+    """A transcript that no run has seen, with a call that is pending."""
+    turn = reply(adding("a")).to_message()
+    return Transcript(messages=[Message.from_prompt("My CANARY"), turn])
+
+
+def costly_failure():
+    error = slow_down()
+    error.usage, error.provider, error.model = Usage(input_tokens=32), "fake", "fake-model"
+    return error
+
+
+async def greeting(deps):
+    return f"You help {deps}."
+
+
+def settle(cents: int) -> Total:
+    return Total(cents=cents)
+
+
 def interrupted():
     transcript = Transcript(started_calls=["a"])
     transcript.add_user_message("Go")
@@ -171,6 +292,7 @@ def slow_down():
 
 
 CUT = reply(adding("cut"), stop=StopReason.MAX_TOKENS)
+CAREFUL = tool(add, needs_approval=True)
 ONE_BY_ONE = tool(add, parallel_safe=False)
 SCENES = {
     "a tool round": lambda: scene("completed", adding("a"), "Five.", system="Be brief."),
@@ -249,11 +371,11 @@ SCENES = {
         "completed",
         [adding(c) for c in "abc"],
         "Done.",
-        tools=[tool(add, needs_approval=True)],
+        tools=[CAREFUL],
         then=[{"b": True}, {"a": Deny("Too much."), "c": False}],
     ),
     "a message in place of approval": lambda: scene(
-        "completed", adding("a"), "Ok.", tools=[tool(add, needs_approval=True)], then=["Forget it"]
+        "completed", adding("a"), "Ok.", tools=[CAREFUL], then=["Forget it"]
     ),
     "an interrupted transcript": lambda: scene("completed", "Ok.", start=interrupted()),
     "output corrected": lambda: scene(
@@ -279,6 +401,156 @@ SCENES = {
         tools=[repeat],
         hooks=[Compaction()],
     ),
+    "a summary is written once": lambda: scene(
+        "completed",
+        *(call(c, "repeat", text="x", times=5_000) for c in "abc"),
+        ContextLengthExceeded("Too long."),
+        "Short.",
+        "Shorter.",
+        tools=[repeat],
+        hooks=[Compaction(summariser=Agent(client=FakeClient("Gist.")))],
+        then=["More"],
+    ),
+    "a pause is remembered": lambda: scene(
+        "completed", adding("a"), "5", hooks=[Once()], then=[{}, {"a": True}]
+    ),
+    "only offered tools run": lambda: scene(
+        "completed", call("a", "wipe"), "No.", tools=[add, wipe], hooks=[NoTools()]
+    ),
+    "guards see converted arguments": lambda: scene(
+        "completed",
+        *(call("a", "wipe", dry="false"), call("b", "wipe", depth="2"), call("c", a=50, b=1)),
+        "Done.",
+        tools=[add, wipe],
+        hooks=[Capped()],
+    ),
+    "guards cover sub-agents": lambda: scene(
+        "completed",
+        call("a", "helper", task="My CANARY"),
+        "Done.",
+        tools=[delegate(call("a2", a=13, b=1), "Its CANARY", tools=[add])],
+        hooks=[Capped(), Privacy()],
+    ),
+    "failed attempts are charged": lambda: scene(
+        "provider_error", costly_failure(), adding("a"), *[costly_failure()] * 3, hooks=[Prices()]
+    ),
+    "no retry past the limit": lambda: scene(
+        "spend_limit", costly_failure(), "Never.", spend_limit=SpendLimit(tokens=30)
+    ),
+    "a limit across approvals": lambda: scene(
+        "spend_limit",
+        *map(adding, "abc"),
+        tools=[CAREFUL],
+        spend_limit=SpendLimit(tokens=30),
+        then=[{"a": True}, {"b": True}],
+    ),
+    "a limit for the conversation": lambda: scene(
+        "spend_limit",
+        *"123",
+        spend_limit=SpendLimit(tokens=30, per="conversation"),
+        then=["More", "More"],
+    ),
+    "a sub-agent pauses the tree": lambda: scene(
+        "completed",
+        call("a", "helper", task="Add"),
+        "Done.",
+        tools=[delegate(call("w", "wipe"), adding("b"), "Added.", tools=[CAREFUL, wipe])],
+        then=[{}, {"b": Allow(arguments={"a": 1, "b": 1})}],
+    ),
+    "a sub-agent meets the limit": lambda: scene(
+        "completed",
+        call("a", "helper", task="Add"),
+        "Done.",
+        tools=[delegate(adding("b"), adding("c"), "Added.", tools=[add])],
+        spend_limit=SpendLimit(tokens=40),
+        then=[{}],
+    ),
+    "a timed-out call is not overlapped": lambda: scene(
+        "completed",
+        [call("a", "dawdle"), adding("b")],
+        "Done.",
+        tools=[tool(dawdle, timeout_seconds=0.5, parallel_safe=False), add],
+    ),
+    "a call follows one that was stopped": lambda: scene(
+        "completed",
+        [call("a", "stuck"), adding("b")],
+        "Done.",
+        tools=[tool(stuck, timeout_seconds=2, parallel_safe=False), add],
+    ),
+    "loop options": lambda: scene(
+        "error",
+        call("a", "repeat", text="x", times=500),
+        "Wrong.",
+        tools=[repeat],
+        output_type=Total,
+        loop_options=LoopOptions(output_corrections=0, max_result_characters=100),
+    ),
+    "system as a function": lambda: scene("completed", "Hi.", system=greeting, deps="Ada"),
+    "a tool is switched on": lambda: scene(
+        "completed",
+        *(adding("a"), call("b", "unlock"), adding("c"), "Five."),
+        tools=[unlock, tool(add, enabled=lambda deps: deps["open"])],
+        deps={"open": False},
+    ),
+    "content guards change": lambda: scene(
+        "completed",
+        call("a", "repeat", text="CANARY", times=1),
+        call("b", "repeat", text="forbidden", times=1),
+        *("Your CANARY", "Bye."),
+        tools=[repeat],
+        hooks=[Privacy()],
+        start="My CANARY",
+    ),
+    "a given transcript is guarded": lambda: scene(
+        "completed", "Five.", hooks=[Privacy()], start=imported()
+    ),
+    "a blocked prompt": lambda: scene(
+        "completed", "One.", "Two.", hooks=[Privacy()], then=["forbidden", "Fine"]
+    ),
+    "a blocked reply": lambda: scene("blocked", "forbidden", hooks=[Privacy(), Prices()]),
+    "an edited approval": lambda: scene(
+        "completed",
+        adding("a"),
+        "Done.",
+        tools=[CAREFUL],
+        then=[{"a": Allow(arguments={"a": "x"})}, {"a": Allow(arguments={"a": "1", "b": 1})}],
+    ),
+    "external tools": lambda: scene(
+        "completed",
+        [adding(c) for c in "abc"],
+        "Done.",
+        tools=[tool(add, external=True)],
+        hooks=[Privacy()],
+        then=[{"a": Result({"sum": "CANARY"})}, {"b": Result(draw()), "c": Result("No", True)}],
+    ),
+    "a tool ends the run": lambda: scene(
+        "completed", adding("a"), tools=[tool(add, ends_run=True)]
+    ),
+    "a tool gives the typed output": lambda: scene(
+        "completed",
+        call("a", "settle", cents=4),
+        tools=[tool(settle, ends_run=True)],
+        output_type=Total,
+    ),
+    "a handoff": lambda: scene(
+        "completed",
+        call("a", "billing"),
+        tools=[
+            specialist(
+                *(call("b", a="13", b=1), adding("c"), "Five.", "Bye."),
+                tools=[CAREFUL],
+                hooks=[Capped()],
+            )
+        ],
+        then=[{"c": True}, "Thanks"],
+    ),
+    "check_output": lambda: scene(
+        "completed",
+        *('{"cents": 2}', '{"cents": 12}'),
+        output_type=Total,
+        hooks=[AtLeastTen()],
+        deps="Ada",
+    ),
 }
 
 
@@ -293,13 +565,21 @@ async def ending(awaitable):
     try:
         ended = await awaitable
         try:
-            facts = ended.output
+            facts = ended.text, ended.output
         except OutputInvalid as error:
             facts = str(error)
     except Exception as error:
         ended, facts = error, [type(error).__name__]
         if facts != ["ZeroDivisionError"]:  # a stranger's error keeps only its name
-            fields = ("status", "calls", "status_code", "retry_after", "attempt_log", "retryable")
+            fields = (
+                "status",
+                "calls",
+                "status_code",
+                "retry_after",
+                "attempt_log",
+                "retryable",
+                "reason",
+            )
             facts += [type(error), str(error), *(getattr(error, name, None) for name in fields)]
     transcript = ended.transcript.model_copy(deep=True)
     name_sub_agents(transcript)
@@ -357,17 +637,21 @@ async def test_a_scenario_goes_as_it_does_in_process(fleet, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["stall and warning", "sub-agents spend", "more room", "retries", "compaction"]
+    "name",
+    ["stall and warning", "sub-agents spend", "more room", "retries", "compaction", "a handoff"],
 )
 async def test_continuing_as_new_changes_nothing(fleet, name, monkeypatch):
-    monkeypatch.setattr(workflow, "MAX_EVENTS", 17)
+    # A new execution must get as far as a model call, and turning to each agent takes a step.
+    monkeypatch.setattr(workflow, "MAX_EVENTS", 29 if name == "a handoff" else 17)
     ids = {"conversation_id": fleet.queue}
     remote, conversation = await on_temporal(fleet, name, ids)
     assert remote == await in_process(name, ids)
     assert len(await fleet.histories(conversation)) > 1
 
 
-@pytest.mark.parametrize("name", ["hooks that decide", "retries", "stall and warning"])
+@pytest.mark.parametrize(
+    "name", ["hooks that decide", "retries", "stall and warning", "a sub-agent pauses the tree"]
+)
 async def test_replaying_at_every_step_fires_no_hook_again(fleet, name):
     ids = {"conversation_id": fleet.queue}
     remote, _ = await on_temporal(fleet, name, ids, max_cached_workflows=0)

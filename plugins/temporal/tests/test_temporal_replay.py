@@ -4,6 +4,7 @@ The files in histories/ are never rewritten. To add one for a new release, run t
 with RECORD_HISTORY set to its name.
 """
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 from temporalio.workflow import NondeterminismError
 
-from agentloop import Agent, ApprovalRequired, Deny, hookimpl, tool
+from agentloop import Agent, Allow, ApprovalRequired, Deny, Result, hookimpl, tool
 from agentloop.errors import ContextLengthExceeded, RateLimited
 from agentloop.loop._batch import Batch
 from agentloop.retry import Retrying
@@ -36,7 +37,16 @@ class EveryKind:
         return Deny("No zeros.") if 0 in call.arguments.values() else None
 
     @hookimpl
-    def recover(self):
+    def before_prompt(self):
+        return None
+
+    @hookimpl
+    def after_tool(self):
+        return None
+
+    @hookimpl
+    def recover(self, notes):
+        notes["recovered"] = True
         return True
 
     @hookimpl
@@ -50,25 +60,42 @@ async def replay(text):
 
 
 async def test_a_new_history_replays(fleet):
+    waiting, steered = asyncio.Event(), asyncio.Event()
+
+    async def wait() -> None:
+        waiting.set()
+        await steered.wait()
+
     client = FakeClient(
         RateLimited("Slow down.", retry_after=0.01),
         [call("add", a=1, b=1), call("add", a=1, b=2), call("add", a=0, b=0), call("add")],
         ContextLengthExceeded("Too long."),
-        refund := call("refund", a=2, b=2),
-        "Done.",
-        "Bye.",
+        [refund := call("refund", a=2, b=2), call("helper", task="Add")],
+        call("closer"),
     )
+    inner = FakeClient(external := call("add", a=3, b=3), "Six.")
+    helper = Agent([tool(add, external=True)], client=inner, name="helper")
+    last = FakeClient(call("wait"), "Done.", call("add", a=4, b=4))
+    closer = Agent([wait, tool(add, ends_run=True)], client=last, name="closer")
     tools = [add, tool(add, name="refund", needs_approval=True, timeout_seconds=60)]
+    tools += [helper.as_tool("Help."), closer.as_handoff("Close.")]
     agent = Agent(tools, client=Retrying(client), name="a", hooks=[EveryKind()])
     async with fleet.serving(agent) as conversations:
         conversation = await conversations.start("a", "Go")
         with pytest.raises(ApprovalRequired):
             await conversation.result()
-        await conversation.resume({refund.id: True})
+        await conversation.resume({refund.id: Allow(arguments={"a": 1, "b": 2})})
+        with pytest.raises(ApprovalRequired):
+            await conversation.result()
+        await conversation.resume({external.id: Result(6)})
+        await waiting.wait()
+        await conversation.send("Hurry")
+        steered.set()
         await conversation.result()
         await conversation.send("Thanks")
         await conversation.close()
         await fleet.client.get_workflow_handle(conversation.id).result()
+        assert (await conversation.result()).output == 8
     (history,) = await fleet.histories(conversation)
     await replay(history.to_json())
     if name := os.environ.get("RECORD_HISTORY"):
@@ -81,7 +108,8 @@ async def test_a_stored_history_replays(file):
     await replay(file.read_text())
 
 
-async def test_a_change_to_the_order_of_the_loops_steps_is_caught(monkeypatch):
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+async def test_a_change_to_the_order_of_the_loops_steps_is_caught(file, monkeypatch):
     monkeypatch.setattr(Batch, "_has_room_for", lambda batch, tool: not batch._running)
     with pytest.raises(NondeterminismError):
-        await replay(STORED[0].read_text())
+        await replay(file.read_text())

@@ -14,7 +14,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.converter import DataConverter, PayloadCodec
 
-from agentloop import Agent, ApprovalRequired, ModelOptions, hookimpl, tool
+from agentloop import Agent, Allow, ApprovalRequired, ModelOptions, hookimpl, tool
 from agentloop.errors import AgentLoopError, ConfigurationError, ConversationBusy, StoreError
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import OUTCOME_UNKNOWN, ToolCallPart
@@ -136,6 +136,9 @@ async def test_closing_waits_for_approval_and_the_result_stays_readable(fleet):
             await conversation.result()
         with pytest.raises(ConfigurationError, match="closed"):
             await conversation.send("More")
+        await conversation.resume({caught.value.calls[0].id: Allow(arguments={"a": "no"})})
+        with pytest.raises(ConfigurationError, match="edit"):
+            await conversation.result()
         await conversation.resume({caught.value.calls[0].id: True})
         await fleet.client.get_workflow_handle(conversation.id).result()
         assert (await conversation.result()).text == "Two."
