@@ -104,6 +104,6 @@ def load(kind: Kind, name: str) -> Any:
         return matches[0].load()
     except Exception as error:
         raise ConfigurationError(
-            f"The {noun} {name!r} from {distribution(matches[0])} failed to load: "
+            f"The {noun} {matches[0].name!r} from {distribution(matches[0])} failed to load: "
             f"{type(error).__name__}: {error}"
         ) from error
