@@ -47,7 +47,9 @@ WITHOUT_STRICT_MODE = ("compatible:gemini-3.8-flash", "compatible:kimi-k3")
 def offered(body):
     """The name, schema and strictness of each tool in a request of any API."""
     if "tools" not in body:
-        for spec in (each["toolSpec"] for each in body["toolConfig"]["tools"]):
+        for spec in (
+            each["toolSpec"] for each in body["toolConfig"]["tools"] if "toolSpec" in each
+        ):
             yield spec["name"], spec["inputSchema"]["json"], bool(spec.get("strict"))
         return
     for each in body["tools"][0].get("functionDeclarations", ()):

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
-from agentloop.provider import HostedTool, ModelRequest, Usage
+from agentloop.provider import HostedTool, ModelRequest, ToolSchema, Usage
 from agentloop.transcript import Message, Origin
 from agentloop.wire import Codec, Decoded, Framing, Items, Json, Target, schema_in_prompt
 from agentloop.wire.schemas import PLAINEST, SchemaRules, StrictRules
@@ -34,6 +34,10 @@ _WITHOUT: dict[Feature, Json] = {
     Feature.RESULT_STATUS: {"result_status": False},
     Feature.TEMPERATURE: {"temperature": False},
 }
+
+
+class _EndOfCachedTools(ToolSchema):
+    """The last tool of a request that has no system prompt to put a cache point after."""
 
 
 class ConverseCodec(Codec):
@@ -76,14 +80,16 @@ class ConverseCodec(Codec):
             request = request.model_copy(update={"tools": (), "hosted_tools": ()})
         if request.output_schema and not self._native_schema(request):
             request = schema_in_prompt(request)
-        messages = request.messages
+        messages, tools = request.messages, request.tools
         if not (request.tools or request.hosted_tools):
             messages = history.with_tools_as_text(messages)
         messages = history.with_distinct_document_names(messages)
         if self._cache_point(request):
             messages = history.with_earlier_entry_marked(messages)
+            if tools and self._traits.cache_points == "anywhere" and not self._system(request):
+                tools = (*tools[:-1], _EndOfCachedTools.model_construct(**dict(tools[-1])))
         messages = history.with_results_apart(messages, self._traits)
-        return request.model_copy(update={"messages": messages})
+        return request.model_copy(update={"messages": messages, "tools": tools})
 
     def target(self, request: ModelRequest, settings: Any, stream: bool) -> Target:
         """The model and the mode are in the path. Some models stream only without tools."""
@@ -219,6 +225,8 @@ class ConverseCodec(Codec):
                 spec["strict"] = True
                 strict_left -= 1
             tools.append({"toolSpec": spec})
+            if isinstance(tool, _EndOfCachedTools):
+                tools.append(self._point())
         return [*tools, *map(self._system_tool, request.hosted_tools)]
 
     def _system_tool(self, tool: HostedTool) -> Json:

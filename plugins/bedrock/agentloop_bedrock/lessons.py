@@ -27,7 +27,7 @@ class Feature(Enum):
     CACHE_TTL = r"\bttl\b"
     CACHING = r"cache.?(point|control)|prompt caching"
     RESULT_STATUS = r"\bstatus field|toolResult\.status"
-    FILES_IN_RESULTS = r"toolResult\.content\.\d*\.?(image|document)|(image|document).*tool.?result"
+    FILES_IN_RESULTS = r"(not|n't) support.{0,60}tool.?result|tool.?result.{0,60}not supported"
     CONTENT_BESIDE_RESULTS = r"tool result blocks cannot be provided in the same turn"
     TEXT_BESIDE_CALLS = r"tool use blocks cannot be provided in the same turn"
     REASONING_IN_HISTORY = r"reasoning.?content"
@@ -41,6 +41,7 @@ class Feature(Enum):
 _REPLAY = (
     r"invalid .?(signature|data).? in|thinking\.signature|bound to a different conversation"
     r"|thinking.{0,60}cannot be modified|encrypted.content|server.?tool.?use|system.?tool"
+    r"|ContentBlock object at messages"
 )
 _MAX_TOKENS = r"max(imum)?[ _]?((completion|output|new)[ _]?)?tokens|max_gen_len"
 _WINDOWS = (

@@ -112,6 +112,8 @@ class _Reader:
             self.parts.append(ImagePart(data=data, media_type=f"image/{block['image']['format']}"))
             # Only a user's turn may hold one.
             self.blocks.append({"text": "[The generated image is not shown.]"})
+        elif block.keys() - {"citationsContent", "reasoningContent", "image"}:
+            self.blocks.append(block)  # of a kind that has no part, but is replayed
 
     def is_fit_for_replay(self) -> bool:
         """Models make up ids that Converse refuses, and a cut leaves hosted calls unanswered."""

@@ -111,6 +111,12 @@ def test_cache_points_go_only_where_they_are_taken(on_bedrock, server, model, ca
     assert server.requests[0].body.count(b"cachePoint") == count
 
 
+def test_without_a_system_prompt_claudes_tools_get_the_shared_cache_point(on_bedrock, server):
+    for model in (CLAUDE, NOVA):
+        on_bedrock([look_up], model).run("Hello")
+    assert [POINT in sent.json["toolConfig"]["tools"] for sent in server.requests] == [True, False]
+
+
 def test_a_cache_point_has_its_lifetime_and_stands_before_a_text_document(on_bedrock, server):
     on_bedrock(cache=True, env={"BEDROCK_CACHE_TTL": "1h"}).run(["Read.", CSV])
     point = server.requests[0].json["messages"][0]["content"][1]

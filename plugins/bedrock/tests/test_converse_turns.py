@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from agentloop import HostedTool, errors
 from agentloop.testing import Reply, call
-from agentloop.transcript import Citation, ImagePart, ThinkingPart
+from agentloop.transcript import Citation, DocumentPart, ImagePart, ThinkingPart
 
 CLAUDE, NOVA = "global.anthropic.claude-sonnet-5-6", "us.amazon.nova-2-lite-v1:0"
 LLAMA = "us.meta.llama4-maverick-17b-instruct-v1:0"
@@ -192,3 +192,18 @@ def test_a_reply_is_priced_by_its_model_and_all_that_it_reports(on_bedrock, serv
     assert usual < cost(CLAUDE, usage={"cacheDetails": [{"ttl": "1h", "inputTokens": 1000}]})
     assert usual < cost(CLAUDE.replace("global", "eu"))
     assert cost(ARN) is None
+
+
+def test_more_documents_than_bedrock_takes_cost_one_refusal(on_bedrock, server):
+    def fetch() -> DocumentPart:
+        """Fetch the next report."""
+        return DocumentPart.from_bytes(b"%PDF report", "application/pdf")
+
+    def answer(request):
+        if request.body.count(b'"document"') > 5:
+            refused.append(server.requests.pop())
+            return Reply({"message": "You can't include more than 5 documents in a request."}, 400)
+        return converse_reply(call("fetch") if len(server.requests) < 10 else "Read.")(request)
+
+    refused, server.default = [], answer
+    assert (on_bedrock([fetch], max_iterations=20).run("Read them."), len(refused)) == ("Read.", 1)
