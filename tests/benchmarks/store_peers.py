@@ -162,14 +162,17 @@ def steps_a_second(store, writers, steps=2000):
 
 
 def main():
-    chosen = [each for each in (ours, openai_agents, langgraph) if each.__name__ in sys.argv[1:]]
+    contenders = ours, openai_agents, langgraph
+    chosen = [each for each in contenders if each.__name__ in sys.argv[1:]] or contenders
     with postgres_server() as server, TemporaryDirectory() as folder:
         print(server.execute("SELECT version()")[0][0])
         for turns in 1, ROUNDS:
             print(f"\n{ROUNDS} rounds in {turns} runs")
-            for contender in chosen or (ours, openai_agents, langgraph):
-                runs = [measure(server, contender, turns) for _ in range(REPEATS)]
-                milliseconds, kilobytes = map(median, zip(*runs, strict=True))
+            # In turn, so that a change in the machine's load falls on all alike.
+            runs = [{each: measure(server, each, turns) for each in chosen} for _ in range(REPEATS)]
+            for contender in chosen:
+                figures = zip(*(run[contender] for run in runs), strict=True)
+                milliseconds, kilobytes = map(median, figures)
                 print(f"  {contender.__name__}: {milliseconds:,.0f} ms, {kilobytes:,.0f} kB")
         print("\nSteps a second, from 1 and from 8 threads")
         for store in PostgresStore(server.url), SQLiteStore(Path(folder, "agent.db")):

@@ -64,6 +64,10 @@ def run_page(page, server, tmp_path):
             from temporal_server import temporal_server
 
             env["TEMPORAL_ADDRESS"] = stack.enter_context(temporal_server())
+        if "postgres" in NEEDS.findall(page):
+            from postgres_server import postgres_server
+
+            env["DATABASE_URL"] = stack.enter_context(postgres_server()).url
         printed = run("page.py")
         assert all(lines in printed for lines in expected), printed
         if list(tmp_path.rglob("test_*.py")):

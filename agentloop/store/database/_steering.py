@@ -15,13 +15,13 @@ from threading import Lock, Thread
 
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from agentloop.errors import AgentLoopError, Blocked, RunEnded, StoreError
+from agentloop.errors import AgentLoopError, Blocked, ConfigurationError, RunEnded, StoreError
 from agentloop.record import Json
 from agentloop.store._protocols import LiveRun
 from agentloop.store.database._backend import Backend, Holder, Mailbox
 from agentloop.transcript import Message
 
-FIRST_PAUSE_SECONDS = 0.005
+FIRST_PAUSE_SECONDS, LONGEST_TIMEOUT_SECONDS = 0.005, 86_400
 NO_LIVE_RUN = "No run of this conversation is live. Start a run with this message."
 
 
@@ -125,6 +125,10 @@ def steer(
     timeout_seconds: float,
 ) -> None:
     """Have the conversation's live run take a message, or with None have it cancel."""
+    if not 0 < timeout_seconds <= LONGEST_TIMEOUT_SECONDS:
+        raise ConfigurationError(
+            f"timeout_seconds must be above 0 and at most a day, not {timeout_seconds}."
+        )
     if (holder := backend.holder(conversation_id)) is None:
         raise RunEnded(NO_LIVE_RUN)
     if run := listener.live_run(holder.token):

@@ -12,7 +12,7 @@ from scenes import results
 from waits import wait_until
 
 from agentloop import Agent, Deny, hookimpl
-from agentloop.errors import Blocked, RunEnded, StoreError
+from agentloop.errors import Blocked, ConfigurationError, RunEnded, StoreError
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import Queued
@@ -102,6 +102,12 @@ def test_a_message_counts_as_sent_if_its_run_stored_it_and_ended_without_an_answ
     claim.listen(SimpleNamespace(send=store_and_end))
     assert sender.send("c", "Hello") == store.load("c").inbox[0].id
     answered.set()
+
+
+@pytest.mark.parametrize("seconds", [0, float("inf"), float("nan")])
+def test_a_timeout_that_cannot_work_is_refused(store, seconds):
+    with pytest.raises(ConfigurationError, match="timeout_seconds"):
+        store.send("c", "Hello", timeout_seconds=seconds)
 
 
 def test_a_slow_guard_times_out_and_holds_up_no_cancel(store, sender):
