@@ -13,6 +13,7 @@ from agentloop.wire._endpoint import Endpoint, join_url
 from agentloop.wire._failures import error_class, error_message
 from agentloop.wire._fragments import join_arguments
 from agentloop.wire._history import Rebuilder, safe_name
+from agentloop.wire._system_prompts import SystemPrompts
 from agentloop.wire.http import HttpRequest, Timeouts, Transport
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Rebuilder",
     "Secret",
     "StreamDecoder",
+    "SystemPrompts",
     "Target",
     "Timeouts",
     "Transport",

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from agentloop_batch.testing import BatchApis
 from publish import SPEED_PAGE, replace_figures
 from run import HERE, QUIET, install
 
-from agentloop.testing import ScriptedServer
+from agentloop.testing import Received, Reply, ScriptedServer
 
 sys.path.append(str(HERE / "bill"))
 from jobs import ANSWER, JOBS
@@ -34,11 +34,23 @@ Results = dict[tuple[str, str, str], Figures]
 """By library, API and job."""
 
 
+def in_batches(provider: Any) -> Callable[[Received], Reply]:
+    apis = BatchApis(provider)
+
+    def answer(request: Received) -> Reply:
+        for batch in apis.batches:  # where Anthropic's SDK looks for the results
+            path = f"/v1/messages/batches/{batch.id}/results"
+            batch.fields["results_url"] = f"http://{request.headers['host']}{path}"
+        return apis(request)
+
+    return answer
+
+
 def play(worker: Any, name: str, api: str, tuning: list[str]) -> float:
     """One job's bill in thousands of uncached tokens, or its seconds. Its work is checked."""
     job = JOBS[name]
     provider, in_batch = PROVIDERS[api](job), "batch" in job.needs
-    with ScriptedServer(default=BatchApis(provider) if in_batch else provider) as server:
+    with ScriptedServer(default=in_batches(provider) if in_batch else provider) as server:
         url = f"{server.url}/v1" if api == "openai" else server.url
         print(json.dumps([name, api, url, tuning]), file=worker.stdin, flush=True)
         line = worker.stdout.readline()
@@ -90,12 +102,13 @@ def misses(results: Results) -> Iterator[str]:
     """The ceilings that agentloop has passed, under Anthropic's rules."""
     ours = {key[2]: each for key, each in results.items() if key[:2] == ("agentloop", "anthropic")}
     ceilings = {
-        "long": ("default", 175),
         "one-shot": ("default", 140),
         "batch": ("default", 70),
         "many-tools": ("tuned", 40),
         "slow-calls": ("tuned", 3.6),
     }
+    if peer := results.get(("pydantic_ai", "anthropic", "long")):
+        ceilings["long"] = "default", peer.tuned
     if "compaction" in ours:
         ceilings["new-servers"] = "default", 1.05 * ours["compaction"].default
     for name, (column, ceiling) in ceilings.items():
@@ -122,7 +135,11 @@ def main() -> int:
             install(venv := args.venvs.resolve() / library, pins[library])
             python = venv / "bin/python"
         results.update(measure(library, python, args.jobs))
-    print(tables := "\n\n".join(table(results, api) for api in APIS))
+    print(
+        tables := "\n\n".join(
+            table(results, api) for api in APIS if api in {key[1] for key in results}
+        )
+    )
     if args.publish:
         replace_figures(SPEED_PAGE, "bills", tables)
     print(*(missed := list(misses(results))), sep="\n")

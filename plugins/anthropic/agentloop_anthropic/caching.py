@@ -5,11 +5,6 @@ four markers that a request may have, one ends the tools, one the system prompt,
 before this one, and one this request.
 """
 
-import time
-from threading import Lock
-from typing import NamedTuple
-from weakref import ref
-
 from agentloop.provider import ModelRequest, ToolSchema
 from agentloop.transcript import Message
 from agentloop.wire import Json
@@ -17,8 +12,6 @@ from agentloop.wire import Json
 # A marker finds an earlier entry this many blocks back. Bedrock, which a gateway may hide, counts
 # each call and each result.
 BLOCKS_LOOKED_BACK = 20
-LIFETIME_SECONDS = {"5m": 300, "1h": 3600}
-MAX_SYSTEM_PROMPTS = 1024
 
 
 class MarkedTool(ToolSchema):
@@ -51,36 +44,3 @@ def _blocks(message: Message) -> int:
     """A hosted call and its result are two blocks, and each file in a result may count as one."""
     hosted = sum(part.type == "hosted_tool" for part in message.content)
     return len(message.content) + hosted + sum(len(each.media) for each in message.tool_results)
-
-
-class _Use(NamedTuple):
-    prompt: ref[Message]
-    at: float
-    is_repeat: bool
-
-
-class SystemPrompts:
-    """The system prompts that one client has sent lately, as hashes."""
-
-    def __init__(self) -> None:
-        self._last_uses: dict[int, _Use] = {}
-        self._lock = Lock()
-
-    def is_repeated(self, request: ModelRequest, lifetime: str) -> bool:
-        """Note a use, and say whether another came so recently that its entry would still live.
-
-        A request that is encoded again, as for a retry, is not another use.
-        """
-        if not (request.system and request.messages):
-            return False
-        key, prompt, now = hash(request.system), request.messages[-1], time.monotonic()
-        with self._lock:
-            last = self._last_uses.pop(key, None)
-            if last and last.prompt() is prompt:
-                is_repeat = last.is_repeat
-            else:
-                is_repeat = bool(last and now - last.at < LIFETIME_SECONDS.get(lifetime, 0))
-            self._last_uses[key] = _Use(ref(prompt), now, is_repeat)
-            if len(self._last_uses) > MAX_SYSTEM_PROMPTS:
-                del self._last_uses[next(iter(self._last_uses))]
-        return is_repeat

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, cast
 from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
 from agentloop.provider import ModelRequest, Usage
 from agentloop.transcript import Message, Origin
-from agentloop.wire import Codec, Decoded, Items, Json, schema_in_prompt
+from agentloop.wire import Codec, Decoded, Items, Json, SystemPrompts, schema_in_prompt
 from agentloop.wire.schemas import PLAINEST
 from agentloop.wire.truncation import check_prompt
 from agentloop_anthropic import blocks, hosted, replies
-from agentloop_anthropic.caching import MarkedMessage, SystemPrompts, with_inner_markers
+from agentloop_anthropic.caching import MarkedMessage, with_inner_markers
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.hosted import Container
 from agentloop_anthropic.lessons import Feature, Lessons
@@ -148,7 +148,9 @@ class MessagesCodec(Codec):
     def _system_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
         """A marker of its own lets other conversations read the system prompt."""
         if marker := self._allowed_marker(request):
-            if self._system_prompts.is_repeated(request, marker.get("ttl", "5m")):
+            if self._system_prompts.is_repeated(
+                request, 3600 if marker.get("ttl") == "1h" else 300
+            ):
                 return marker
         return self._cache_marker(request)
 

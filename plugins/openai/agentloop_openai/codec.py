@@ -23,7 +23,7 @@ from agentloop.transcript import (
     ToolCallPart,
     ToolResultPart,
 )
-from agentloop.wire import Codec, Decoded, Json, schema_in_prompt
+from agentloop.wire import Codec, Decoded, Json, SystemPrompts, schema_in_prompt
 from agentloop.wire.text_calls import CALL_IN_TEXT, with_call_in_text_failed
 from agentloop.wire.truncation import check_prompt
 from agentloop_openai.failures import classify
@@ -31,6 +31,7 @@ from agentloop_openai.lessons import lessons
 from agentloop_openai.models import model_named
 from agentloop_openai.quirks import BASIC_SCHEMAS, Quirks
 
+_CACHE_SECONDS = 30 * 60
 _PLACE = ("city", "region", "country", "timezone")
 _TEMPLATE_FAULT = r"template|jinja|schema conversion|must alternate"
 _BLAMES_OUTPUT = r"response.format|text\.format|json_schema|structured output|json mode"
@@ -53,6 +54,7 @@ class OpenAIStyleCodec(Codec):
         # The names of the tools and output types whose schemas were refused in a schema mode.
         self._not_strict: set[str] = set()
         self._prompted: set[str] = set()
+        self.system_prompts = SystemPrompts()
         self.take(quirks)
 
     def take(self, quirks: Quirks) -> None:
@@ -159,19 +161,34 @@ class OpenAIStyleCodec(Codec):
     def cache_settings(self, request: ModelRequest) -> Json:
         """The fields that turn OpenAI's cache off, or that route like requests to one cache."""
         openai = self.quirks.openai_features and self.traits.is_openais
+        fields: Json = {}
+        if self._writes_only_at_breakpoints(request):
+            fields["prompt_cache_options"] = {"mode": "explicit"}
         if request.cache is False:
-            if self._has_breakpoints() and "prompt_cache_options" not in self.quirks.refused:
-                return {"prompt_cache_options": {"mode": "explicit"}}
-            self.ignore("cache", "is cached as its server sees fit")
+            if not fields:
+                self.ignore("cache", "is cached as its server sees fit")
         elif openai and (start := request.system or "".join(t.name for t in request.tools[:1])):
             # Only the very start counts, so that the key holds when later tools come and go.
-            return {"prompt_cache_key": sha256(start.encode(errors="replace")).hexdigest()[:32]}
-        return {}
+            fields["prompt_cache_key"] = sha256(start.encode(errors="replace")).hexdigest()[:32]
+        return fields
+
+    def _writes_only_at_breakpoints(self, request: ModelRequest) -> bool:
+        """A write costs a quarter extra, which a lone prompt would not earn back."""
+        if not self._has_breakpoints() or "prompt_cache_options" in self.quirks.refused:
+            return False
+        if request.cache is not None:
+            return not request.cache
+        is_lone = len(request.messages) == 1 and not (request.tools or request.hosted_tools)
+        can_mark = "prompt_cache_breakpoint" not in self.quirks.refused_in_history
+        return is_lone and can_mark and bool(request.system)
 
     def system_content(self, request: ModelRequest, part_type: str) -> str | list[Json]:
         """The system prompt, with a breakpoint by which other conversations share its cache."""
         refused = "prompt_cache_breakpoint" in self.quirks.refused_in_history
         if request.cache is False or refused or not self._has_breakpoints():
+            return request.system or ""
+        is_repeated = self.system_prompts.is_repeated(request, _CACHE_SECONDS)
+        if self._writes_only_at_breakpoints(request) and not is_repeated:
             return request.system or ""
         marker = {"prompt_cache_breakpoint": {"mode": "explicit"}}
         return [{"type": part_type, "text": request.system, **marker}]

@@ -141,8 +141,9 @@ def test_a_typed_result_uses_the_schema_mode(sent, api, output_type, strict):
 
 @both_apis
 def test_the_system_prompt_leads_the_history_and_is_cached_by_itself(sent, api):
+    always = ModelOptions(cache=True)
     bodies = [
-        sent(api, model="gpt-6.2-sol", system=system, start=start)
+        sent(api, model="gpt-6.2-sol", system=system, start=start, model_options=always)
         for system, start in [("Be brief.", "One"), ("Be brief.", "Two"), ("Be long.", "One")]
     ]
     (part,) = (bodies[0].get("input") or bodies[0]["messages"])[0]["content"]
@@ -150,6 +151,19 @@ def test_the_system_prompt_leads_the_history_and_is_cached_by_itself(sent, api):
     first, second, other = (body["prompt_cache_key"] for body in bodies)
     assert first == second != other
     assert not bodies[0].keys() & {"instructions", "prompt_cache_options"}
+
+
+@both_apis
+def test_a_lone_prompt_writes_only_a_system_prompt_that_is_used_again(agent, server, api):
+    server.default = (responses_reply if api == "responses" else chat_reply)("Hello.")
+    chat = agent(api, model="gpt-6.2-sol", system="Be brief.")
+    chat.run("One")
+    transcript = chat.run_result("Two").transcript
+    transcript.add_user_message("More")
+    chat.converse(transcript)
+    requests = server.requests
+    assert [b"prompt_cache_breakpoint" in each.body for each in requests] == [False, True, True]
+    assert ["prompt_cache_options" in each.json for each in requests] == [True, True, False]
 
 
 @both_apis

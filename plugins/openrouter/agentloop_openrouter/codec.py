@@ -34,7 +34,7 @@ _MAX_HOSTED_CALLS = 1000
 # A marker finds an earlier cache entry only this many blocks back, and Bedrock counts every call
 # and result as one.
 _BLOCKS_LOOKED_BACK = 20
-_MAX_SYSTEM_PROMPTS = 4096
+_CACHE_SECONDS = 300
 
 
 class _Marked(Message):
@@ -47,7 +47,6 @@ class OpenRouterCodec(ChatCodec):
     def __init__(self, model: str) -> None:
         self._is_claude = "anthropic/" in model
         super().__init__(model, _CLAUDE_QUIRKS if self._is_claude else _QUIRKS)
-        self._used_systems: set[int] = set()
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """After a wide turn, single out the message at which the last cache entry ends."""
@@ -79,7 +78,8 @@ class OpenRouterCodec(ChatCodec):
     def encode_preamble(self, request: ModelRequest) -> Items:
         """The system message, marked once it is likely to be used again."""
         items = super().encode_preamble(request)
-        reused = request.cache is None and hash(request.system) in self._used_systems
+        by_default = self._is_claude and request.cache is None
+        reused = by_default and self.system_prompts.is_repeated(request, _CACHE_SECONDS)
         return _with_marker(items) if reused or self._caches(request) else items
 
     def encode_message(self, message: Message) -> Items:
@@ -103,10 +103,6 @@ class OpenRouterCodec(ChatCodec):
     def decode(self, reply: Json, request: ModelRequest) -> Decoded:
         """Add the hosted calls that the usage counts."""
         decoded = super().decode(reply, request)
-        if self._is_claude and request.system:
-            if len(self._used_systems) >= _MAX_SYSTEM_PROMPTS:
-                self._used_systems = set()
-            self._used_systems.add(hash(request.system))
         hosted = _hosted_calls(reply.get("usage") or {}, decoded, request)
         return decoded._replace(content=[*hosted, *decoded.content])
 

@@ -75,6 +75,10 @@ class Job:
     per_user: bool = False
     needs: frozenset[str] = frozenset()
 
+    def cache_tunings(self) -> list[str]:
+        """Caching only the tools and the system prompt pays where no request follows another."""
+        return ["cache"] if self.rounds else ["cache", "prefix only"]
+
     def tools(self) -> list[Callable[..., Awaitable[str]]]:
         seconds = self.seconds or [0] * self.tool_count
         return [make_tool(number, seconds[number]) for number in range(self.tool_count)]

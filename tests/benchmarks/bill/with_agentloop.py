@@ -17,9 +17,9 @@ PREFIX_ONLY = {
 def tunings(job: Job) -> list[set[str]]:
     if job.seconds:
         return [{"read_only"}]
-    if job.tool_count > 10:
-        return [{"defer"}, {"prefix only"}, {"defer", "prefix only"}]
-    return [{"prefix only"}]
+    searches = [set(), {"defer"}] if job.tool_count > 10 else [set()]
+    every = [{cache, *search} - {"cache"} for cache in job.cache_tunings() for search in searches]
+    return [tuning for tuning in every if tuning]
 
 
 def make_agent(job: Job, api: str, url: str, tuning: set[str]) -> Agent:

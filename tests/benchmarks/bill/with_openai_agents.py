@@ -15,7 +15,7 @@ def tunings(job: Job) -> list[set[str]]:
     if job.seconds:
         return []
     searches = [set(), {"defer"}, {"defer", "namespaces"}] if job.tool_count > 10 else [set()]
-    return [{cache, *search} for cache in ("cache", "prefix only") for search in searches]
+    return [{cache, *search} for cache in job.cache_tunings() for search in searches]
 
 
 def make_tools(job: Job, tuning: set[str]) -> list[Any]:
