@@ -290,7 +290,7 @@ def sign_out(**options: Any) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="The port.")
 @click.option("--static", type=click.Path(True, False), help="Serve this folder's files at /.")
 @click.option("--origin", metavar="URL", multiple=True, help="Let its pages call. Repeatable.")
-@agent
+@_together(agent, no_save)
 def serve(**options: Any) -> None:
     """Serve an agent to a chat window, for development.
 

@@ -1,7 +1,9 @@
 """The command `serve`: an agent for a chat window, on this machine alone."""
 
+import os
 import socket
 from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from agentloop import Agent
@@ -23,6 +25,7 @@ def serve(
     static: str | None,
     origin: tuple[str, ...],
     store: str | None,
+    no_save: bool,
     attach: tuple[str, ...],
     **given: Any,
 ) -> None:
@@ -37,6 +40,8 @@ def serve(
     if attach:
         raise ConfigurationError("serve takes no --attach. Attach files in the chat window.")
     with ExitStack() as stack:
+        if no_save:  # a reloaded page needs a store all the same
+            store = os.path.join(stack.enter_context(TemporaryDirectory()), "chats.db")
         archive = stack.enter_context(Archive(store))
         app = _app(AgentOptions().updated(given).open_agent(stack, archive.store), static, origin)
         try:

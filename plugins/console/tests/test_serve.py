@@ -16,12 +16,12 @@ PAGE = "http://localhost:5173"
 MESSAGE = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "1 + 2?"}]}
 
 
-def test_it_serves_an_agent_and_a_page_to_this_machine_alone(server):
+def test_it_serves_an_agent_and_a_page_to_this_machine_alone(server, home):
     server.add(chat_reply(call("add", a=1, b=2)), chat_reply("Three."))
     Path("public").mkdir()
     Path("public/index.html").write_text("The page.")
     command = [sys.executable, "-m", "agentloop_console", "serve", "-t", "tools.py", "--port", "0"]
-    command += ["--static", "public", "--origin", PAGE]
+    command += ["--static", "public", "--origin", PAGE, "--no-save"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
@@ -36,6 +36,7 @@ def test_it_serves_an_agent_and_a_page_to_this_machine_alone(server):
         assert "Traceback" not in process.stderr.read()
     assert (foreign.status_code, renamed.status_code, process.returncode) == (403, 400, 130)
     assert allowed.headers["access-control-allow-origin"] == PAGE
+    assert not home.exists()
     assert '"output":"3"' in allowed.text
     assert '"delta":"Three."' in allowed.text
 

@@ -183,10 +183,10 @@ class Runs:
 
     async def _read_events(self, id: str, run: LiveRun, stopped: bool) -> None:
         async with run.stream as stream:
-            self._live[id] = run
             if stopped:
                 stream.cancel()
             async for event in stream:
+                self._live[id] = run  # a run that is refused has no events
                 run.follow(event)
                 # The run waits for us before each of these, so leaving here cuts nothing short.
                 if self.is_closing and isinstance(

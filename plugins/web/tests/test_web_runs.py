@@ -1,0 +1,178 @@
+"""Runs that outlive their request or their server, and requests that race."""
+
+import asyncio
+
+import pytest
+from agentloop_web import User
+from web_shop import calling, effects, script, shop_agent
+
+from agentloop import Agent, SpendLimit, current_call, tool
+from agentloop.testing import FakeClient, call
+
+pytestmark = pytest.mark.anyio
+
+PACK = script([calling("pack", item="a")], ["Packed."])
+SLOW = script([calling("pack", item="a")], ["So far", {"gate": "g"}, "."])
+REGENERATE = {"trigger": "regenerate-message"}
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+async def leave_unfinished(serving, **settings):
+    async with serving(**settings) as browser:
+        (await browser.begin(SLOW, "g")).cancel()
+
+
+async def test_copies_of_a_request_on_two_servers_have_one_effect(
+    browser, serving, store, tmp_path
+):
+    async with serving() as other:
+
+        async def four_times(act):
+            responses = await asyncio.gather(*map(act, [browser, other] * 2))
+            assert [browser.said(each) for each in responses] == ["Packed."] * 4
+
+        await four_times(lambda each: each.send(PACK))
+        await four_times(lambda each: each.send(PACK, messageId="m1~0", **REGENERATE))
+        refund = script([calling("refund", cents=5)], ["Packed."])
+        await asyncio.gather(*(each.send(refund, messageId="m1") for each in [browser, other] * 2))
+        message = (await browser.history())[-1]
+        message["parts"][-1] |= {"state": "approval-responded", "approval": {"approved": True}}
+        await four_times(lambda each: each.post(message))
+    assert effects(tmp_path) == ["pack a for Ada", "pack a for Ada", "refund 5"]
+    assert len(store.conversations(correlation_id="ada")) == 3
+
+
+async def test_a_key_tells_a_repeated_regenerate_from_a_new_one(browser, tmp_path):
+    await browser.send(PACK)
+    for key in "aabcdefghha":
+        await browser.send(PACK, headers={"idempotency-key": key}, **REGENERATE)
+    assert len(effects(tmp_path)) == 9
+    assert (await browser.history())[-1]["id"] == "m1~8"
+
+
+async def test_an_edit_stops_the_run_and_keeps_what_was_spent(serving, store, tmp_path):
+    limit = SpendLimit(tokens=25, per="conversation")
+    async with serving(shop_agent(tmp_path, store, spend_limit=limit)) as browser:
+        running = await browser.begin(SLOW, "g")
+        assert browser.said(await browser.send("one", messageId="m1")) == "Re: one"
+        assert browser.chunks(await running)[-1]["finishReason"] == "interrupted"
+        response = await browser.send("two", messageId="m1")
+    assert browser.chunks(response)[-1]["errorText"] == "The spending limit was reached."
+
+
+@pytest.mark.parametrize("is_here", [True, False])
+async def test_a_message_that_meets_a_pause_overrules_the_calls(
+    browser, serving, tmp_path, is_here
+):
+    await browser.begin(script([{"gate": "g"}, calling("refund", cents=5)]), "g")
+    async with serving() as other:
+        steering = asyncio.create_task((browser if is_here else other).send("Leave it.", id="m2"))
+        while len(await browser.history()) < 3:
+            await asyncio.sleep(0.005)
+        (tmp_path / "g").touch()
+        assert browser.said(await steering) == "Re: Leave it."
+    assert "was not run" in (await browser.history())[1]["parts"][-1]["errorText"]
+    assert not effects(tmp_path)
+
+
+async def test_a_message_that_a_stop_left_unread_can_be_answered(browser):
+    await browser.begin(SLOW, "g")
+    steering = asyncio.create_task(browser.send("More.", id="m2"))
+    while len(await browser.history()) < 3:
+        await asyncio.sleep(0.005)
+    await browser.stop()
+    assert browser.chunks(await steering)[-1]["finishReason"] == "interrupted"
+    await browser.send("More.", id="m2", **REGENERATE)
+    assert (await browser.texts())[1:] == ["So far", "More.", "Re: More."]
+
+
+async def test_a_stream_follows_its_run_to_another_server(serving, tmp_path):
+    async with serving() as second:
+        async with serving() as first:
+            (await first.begin(SLOW, "g")).cancel()
+            following = asyncio.create_task(second.get("/ai-sdk/chat/stream"))
+        (tmp_path / "g").touch()
+        assert second.said(await following) == "So far."
+    assert effects(tmp_path) == ["pack a for Ada"]
+
+
+async def test_a_server_that_shuts_down_tells_its_streams(serving):
+    async with serving() as browser:
+        running = await browser.begin(SLOW, "g")
+    assert "Connect again" in browser.chunks(await running)[-1]["errorText"]
+
+
+@pytest.mark.parametrize(
+    ("deps", "deps_for", "is_taken_up"),
+    [("Ada", str.upper, True), (None, None, True), ("Ada", None, False)],
+)
+async def test_a_run_is_never_taken_up_without_its_deps(
+    serving, store, tmp_path, deps, deps_for, is_taken_up
+):
+    replies = script([{"gate": "g"}, calling("pack", item="a")], ["."])
+    async with serving(identify=lambda request: User("ada", deps)) as browser:
+        (await browser.begin(replies, "g")).cancel()
+    async with serving(identify=lambda request: User("later"), recovery_seconds=None) as browser:
+        (await browser.begin(script([{"gate": "h"}, "."]), "h")).cancel()
+    (tmp_path / "g").touch()
+    (tmp_path / "h").touch()
+    async with serving(deps_for=deps_for) as browser:
+        await until(lambda: len(store.conversations(status="completed")) == 1 + is_taken_up)
+        await asyncio.sleep(0.05)
+        assert len(effects(tmp_path)) == is_taken_up
+        await browser.get("/ai-sdk/chat/stream")
+    assert effects(tmp_path) == [f"pack a for {'ADA' if deps_for else deps}"]
+
+
+async def test_a_stop_holds_for_a_run_that_no_server_has(serving, store, tmp_path):
+    await leave_unfinished(serving)
+    (tmp_path / "g").touch()
+    async with serving(recovery_seconds=None) as browser:
+        assert (await browser.stop()).status_code == 204
+    async with serving(deps_for=str.title) as browser:
+        response = await browser.get("/ai-sdk/chat/stream")
+    assert browser.chunks(response)[-1]["finishReason"] == "interrupted"
+    assert store.summaries(store.conversations()[0].id)[-1].iterations == 0
+
+
+async def test_a_paused_turn_and_its_continuation_are_one_step(browser):
+    first = {"once": "paused", "then": ["Searching. ", {"stop": "paused"}]}
+    response = await browser.send(script([first, "Found."]))
+    assert browser.said(response) == (await browser.texts())[1] == "Searching. Found.Found."
+    assert sum(chunk["type"] == "start-step" for chunk in browser.chunks(response)) == 1
+
+
+@pytest.mark.parametrize(
+    ("stop", "reason"), [("max_tokens", "length"), ("refusal", "content-filter")]
+)
+async def test_the_finish_reason_is_the_runs(browser, stop, reason):
+    response = await browser.send(script(["No", {"stop": stop}]))
+    assert browser.chunks(response)[-1] == {"type": "finish", "finishReason": reason}
+
+
+async def test_a_handoff_odd_progress_and_a_tool_that_ends_the_run(serving, store):
+    @tool(ends_run=True)
+    def close_ticket():
+        """Close it."""
+        for progress in (object(), "\ud800", float("nan")):
+            current_call().emit(progress)
+        return "Closed."
+
+    client = FakeClient(call("billing"), call("close_ticket"))
+    billing = Agent([close_ticket], client=client, name="billing")
+    agent = Agent([billing.as_handoff("Invoices.")], client=client, store=store)
+    async with serving(agent) as browser:
+        chunks = browser.chunks(await browser.send("Hi"))
+    assert [each["output"] for each in chunks if "output" in each][1:] == [None, "Closed."]
+    assert chunks[-1]["finishReason"] == "stop"
+
+
+async def test_a_quiet_stream_is_kept_open(browser, tmp_path, monkeypatch):
+    for module in ("runs", "http"):
+        monkeypatch.setattr(f"agentloop_web.{module}.HEARTBEAT_SECONDS", 0.01)
+    response = await browser.send(script([{"sleep": 0.1}, "Late."]))
+    assert ": waiting\n\n" in response.text
