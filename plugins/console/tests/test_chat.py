@@ -150,7 +150,8 @@ def test_an_mcp_servers_question_borrows_the_input_line(chat, server):
     server.add(chat_reply(call("desk_book")), chat_reply("Booked."))
     user = chat("--mcp", "mcp.json")
     user.answer("you>", "Book\r")
-    for prompt, typed in [("[y/N]", "y\r"), ("Guests:", "4\r"), ("[blue]:", "2\r")]:
+    # Only the characters that differ from "steer>" are drawn, so "Guests:" may come in parts.
+    for prompt, typed in [("[y/N]", "y\r"), ("sts:", "4\r"), ("[blue]:", "2\r")]:
         user.answer(prompt, typed)
     user.expect_exact("Booked.")
     assert sent(server, 1)[-1] == "accept guests=4 room='red'"
