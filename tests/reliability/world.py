@@ -33,7 +33,6 @@ from agentloop import (
 from agentloop.errors import ContextLengthExceeded, ProviderUnavailable
 from agentloop.provider import ModelResponse, StopReason, Usage
 from agentloop.testing import MODES
-from agentloop.tools import CORRECTION
 from agentloop.transcript import Message, TextPart, ToolCallPart
 
 CANARY = "canary-4111"
@@ -164,7 +163,8 @@ class Model:
         history = "".join(message.model_dump_json() for message in request.messages)
         done = max(map(int, re.findall(rf'"{re.escape(task)}:(\d+):\d+"', history)), default=0)
         rounds = self.world.script.tasks["sub" if ":" in task else task]
-        if request.messages[-1].text.startswith(CORRECTION):  # compaction may have cut the calls
+        # Asked for its answer again, after a compaction that may have cut all of its calls.
+        if len(request.messages) > 1 and request.messages[-1].generated:
             done = len(rounds)
         leak = [TextPart(text=f"As to {CANARY}. ")] if self.world.has("content guards") else []
         if done < len(rounds):
