@@ -1,0 +1,1 @@
+"""The jobs of `wide.py`. Importing a module registers its jobs."""
