@@ -42,6 +42,7 @@ nav:
       - guides/postgres.md
       - guides/limits.md
       - guides/prices.md
+      - guides/bill.md
       - guides/batches.md
       - guides/staying-up.md
       - guides/hosted-tools.md
