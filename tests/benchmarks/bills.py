@@ -38,9 +38,10 @@ def in_batches(provider: Any) -> Callable[[Received], Reply]:
     apis = BatchApis(provider)
 
     def answer(request: Received) -> Reply:
-        for batch in apis.batches:  # where Anthropic's SDK looks for the results
+        for batch in apis.batches:  # pydantic-ai needs two fields that agentloop does not
             path = f"/v1/messages/batches/{batch.id}/results"
             batch.fields["results_url"] = f"http://{request.headers['host']}{path}"
+            batch.fields["input_file_id"] = "input_0"
         return apis(request)
 
     return answer
