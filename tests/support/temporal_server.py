@@ -27,21 +27,32 @@ def _program():
 @contextmanager
 def temporal_server():
     """Yield the address of a new server, which keeps its data in memory."""
-    program, environment = _program(), {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"127.0.0.1:{port}"
-    start = [program, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), "--headless"]
-    start += ["--disable-config-file", "--log-level", "never"]
-    start += [word for setting in SETTINGS for word in ("--dynamic-config-value", setting)]
-    ready = [program, "workflow", "count", "--address", address, "--disable-config-file"]
-    with subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL) as server:
-        try:
-            deadline = time.monotonic() + 60
-            while subprocess.run(ready, env=environment, capture_output=True).returncode:
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError("The Temporal dev server did not start.")
-                time.sleep(0.2)
-            yield address
-        finally:
-            server.kill()
+    # The server exits if another process takes one of its ports between the probe and its start.
+    for _ in range(3):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        start = [_program(), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port)]
+        start += ["--headless", "--disable-config-file", "--log-level", "never"]
+        start += [word for setting in SETTINGS for word in ("--dynamic-config-value", setting)]
+        with subprocess.Popen(start, env=_environment(), stdout=subprocess.DEVNULL) as server:
+            try:
+                if _comes_up(server, address := f"127.0.0.1:{port}"):
+                    yield address
+                    return
+            finally:
+                server.kill()
+    raise RuntimeError("The Temporal dev server did not start.")
+
+
+def _environment():
+    return {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+
+
+def _comes_up(server, address):
+    ready = [_program(), "workflow", "count", "--address", address, "--disable-config-file"]
+    deadline = time.monotonic() + 60
+    while server.poll() is None and time.monotonic() < deadline:
+        if not subprocess.run(ready, env=_environment(), capture_output=True).returncode:
+            return True
+        time.sleep(0.2)
+    return False
