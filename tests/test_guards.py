@@ -1,11 +1,14 @@
 """Guards on calls and on content: what they see, what they cover, and that they fail closed."""
 
+import asyncio
 import json
 import logging
+from typing import Annotated
 
 import pytest
 from agentloop_openai.testing import chat_reply
 from agentloop_sqlite import SQLiteStore
+from pydantic import AfterValidator, BaseModel, SecretStr
 from scenes import Summaries, add, chat_agent, chat_env, hook, pause, results, saved
 
 from agentloop import (
@@ -19,7 +22,7 @@ from agentloop import (
     events,
     tool,
 )
-from agentloop.errors import Blocked, ConfigurationError
+from agentloop.errors import Blocked, ConfigurationError, LoopBudgetExceeded
 from agentloop.eventlog import JsonLinesLog
 from agentloop.testing import FakeClient, Recorder, Replay, call
 from agentloop.transcript import Message, TextPart
@@ -238,3 +241,66 @@ def test_a_guards_notes_are_its_runs_in_sub_agents_and_parallel_calls_and_are_sa
     transcript = saved(mode.run(lead).transcript)
     transcript.add_user_message("Once more.")
     assert mode.run(lead, transcript).transcript.notes == {"results": 10}
+
+
+Cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
+class Line(BaseModel):
+    price: Cents
+    note: str
+
+
+@pytest.mark.parametrize("by_guard", [False, True])
+def test_an_edit_leaves_the_other_values_as_they_were_however_they_convert(mode, by_guard):
+    def pay(lines: list[Line], pin: SecretStr, tip: Cents = 0) -> None:
+        ran.append((lines[0].price, lines[0].note, pin.get_secret_value()))
+
+    def edit(call):
+        line = call.arguments["lines"][0] | {"note": "clean"}
+        return Allow(arguments=call.arguments | {"lines": [line]})
+
+    ran, wanted = [], call("pay", lines=[{"price": 5, "note": "rude"}], pin="1234")
+    agent = Agent([pay], client=FakeClient(wanted, "Done."))
+    if by_guard:
+        mode.run(agent, hooks=[hook(before_tool=edit)])
+    else:
+        paused = pause(mode, agent, hooks=[hook(before_tool=lambda: Ask())])
+        ambiguous = Allow(arguments=paused.calls[0].arguments | {"tip": 300})
+        with pytest.raises(ConfigurationError, match="ambiguous"):
+            mode.run(agent, paused.transcript, decisions={wanted.id: ambiguous})
+        mode.run(agent, paused.transcript, decisions={wanted.id: edit(paused.calls[0])})
+    assert ran == [(500, "clean", "1234")]
+
+
+def test_a_guard_can_ask_a_model_which_no_guard_on_content_covers(mode):
+    judge = Agent(client=FakeClient("Fine.", "Fine."))
+
+    async def after_response(response):
+        await judge.arun(f"Is this polite? {response.text}")
+
+    short = hook(before_prompt=lambda message: Deny() if len(message.text) > 9 else None)
+    hooks = [short, hook(after_response=after_response)]
+    result = mode.run(Agent(client=FakeClient("Hello."), hooks=hooks))
+    assert (result.text, result.summary.spent.tokens) == ("Hello.", 30)
+
+
+@pytest.mark.parametrize("output_type", [None, dict[str, str]])
+def test_what_after_tool_removes_from_a_sub_agents_answer_is_not_kept(mode, output_type):
+    seen, asked = [], []
+    inner = Agent(name="inner", client=FakeClient(json.dumps({"ssn": CANARY}, separators=",:")))
+    guard = hook(after_tool=lambda result: asked.append(1) or redacted(result))
+    client = FakeClient(call("inner", task="t"), "Done.")
+    lead = Agent([inner.as_tool("Helps.", output_type=output_type)], client=client, hooks=[guard])
+    transcript = mode.run(lead, events=seen).transcript
+    assert (results(transcript)[0].content, asked) == ('{"ssn":"[ssn]"}', [1])
+    assert CANARY not in repr([seen, transcript])
+
+
+def test_a_guard_that_runs_into_the_deadline_has_blocked_nothing(mode):
+    async def after_response():
+        await asyncio.sleep(20)
+
+    hooks = [hook(after_response=after_response)]
+    with pytest.raises(LoopBudgetExceeded):
+        mode.run(Agent(client=FakeClient("Hello."), hooks=hooks, deadline_seconds=0.1))

@@ -4,6 +4,7 @@ import json
 import threading
 
 import pytest
+from agentloop_sqlite import SQLiteStore
 from pydantic import BaseModel, field_validator
 from scenes import add, hook, pause, reply, results, saved
 
@@ -18,6 +19,7 @@ from agentloop.errors import (
 from agentloop.provider import StopReason, Usage
 from agentloop.retry import Retrying
 from agentloop.testing import MODES, FakeClient, call
+from agentloop.transcript import Message
 
 STREAMED = pytest.mark.parametrize("mode", [mode for mode in MODES if mode.streamed], ids=str)
 
@@ -290,3 +292,38 @@ def test_an_early_result_is_dropped_with_its_reply_and_guards_come_first(mode):
         (kept.id, False),
     ]
     assert 2 not in ran
+
+
+@pytest.mark.parametrize(
+    ("output_type", "answer", "output"),
+    [(Film, '{"title": "Up"}', {"title": "Up"}), (list[int], '{"value": [1]}', [1])],
+)
+def test_a_prompts_answer_stays_typed_in_a_run_that_is_not_told(mode, output_type, answer, output):
+    wanted = call("add", a=1, b=1)
+    client = FakeClient(wanted, answer, "Plain.")
+    agent = Agent([tool(add, needs_approval=True)], client=client)
+    transcript = saved(pause(mode, agent, output_type=output_type).transcript)
+    assert mode.run(agent, transcript, decisions={wanted.id: True}).output == output
+    assert client.requests[1].output_schema == client.requests[0].output_schema
+    transcript.add_user_message("Thanks.")
+    assert (mode.run(agent, transcript).output, client.requests[2].output_schema) == (None, None)
+
+
+def test_a_prompt_that_is_retried_gets_its_own_answer_again(mode, tmp_path):
+    first, second = (Message.from_prompt(text, id=text) for text in "ab")
+    with SQLiteStore(tmp_path / "a.db") as store:
+        agent = Agent(client=FakeClient("One.", "Two."), store=store)
+        answers = [mode.run(agent, m, conversation_id="c").text for m in (first, second) * 2]
+    assert answers == ["One.", "Two."] * 2
+
+
+def test_the_items_of_an_async_iterator_are_a_result(mode):
+    async def numbers():
+        yield 1
+        yield 2
+
+    async def rows():
+        return numbers()
+
+    transcript = mode.run(Agent([rows], client=FakeClient(call("rows"), "Done."))).transcript
+    assert results(transcript)[0].content == "[1,2]"

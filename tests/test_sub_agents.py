@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 from agentloop_sqlite import SQLiteStore
@@ -231,3 +233,35 @@ def test_recover_goes_on_with_its_own_conversations_only(tmp_path):
         outcomes = again.recover(lambda info: {"deps": paid})
         assert {key: each.text for key, each in outcomes.items()} == {"lead": "Done."}
         assert (paid, asyncio.run(again.arecover())) == ([1, 1], {})
+
+
+def test_a_sub_agent_that_version_1_left_midway_is_not_begun_again(mode):
+    paid, delegate = [], call("clerk", task="t")
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Go"}]},
+        {"role": "assistant", "content": [delegate.model_dump()]},
+    ]
+    old = json.dumps({"version": 1, "messages": messages, "started_calls": [delegate.id]})
+    lead = team(paid, [call("pay", cents=1), "Paid."], ["Done."])
+    (result,) = results(mode.run(lead, Transcript.model_validate_json(old)).transcript)
+    assert (paid, "outcome is unknown" in result.content) == ([], True)
+
+
+def test_a_tool_that_gives_its_stopped_sub_agent_another_prompt_is_refused(mode):
+    paid, refund, tries = [], call("refund", cents=2), count()
+    tools = [pay, tool(pay, name="refund", needs_approval=True)]
+    clerk = Agent(tools, client=FakeClient(call("pay", cents=1), refund), deps=paid)
+    vary = tool(lambda: clerk.run(f"Try {next(tries)}"), name="vary", idempotent=True)
+    lead = Agent([vary], client=FakeClient(call("vary"), "Done."))
+    transcript = mode.run(
+        lead, pause(mode, lead).transcript, decisions={refund.id: True}
+    ).transcript
+    assert (paid, "another prompt" in results(transcript)[0].content) == ([1], True)
+
+
+def test_handoffs_to_two_agents_of_one_name_are_refused():
+    base = Agent(client=FakeClient(), name="billing")
+    eu, us = (base.replace(system=region).as_handoff("", name=region) for region in ("eu", "us"))
+    for name, tools in ("triage", [eu, us]), ("billing", [eu]):
+        with pytest.raises(ConfigurationError, match="two agents named 'billing'"):
+            base.replace(name=name, tools=tools)

@@ -68,24 +68,28 @@ async def decide(
 async def _ask(bound: Bound, family: Family, hooks: Hooks, waiter: Waiter, **facts: Any) -> Any:
     facts["transcript"] = family.journal.transcript
     if "notes" not in bound.implementation.wanted:
-        return await in_scope(partial(hooks.call, bound, facts), family, hooks, waiter)
+        return await in_scope(partial(hooks.call, bound, facts), family, hooks, waiter, bound)
     notebook: Notebook = bound.notebook
 
     def call_with_notes() -> Any:
         with notebook.lock:
             return hooks.call(bound, facts | {"notes": notebook.notes()})
 
-    answer = await in_scope(call_with_notes, family, hooks, waiter)
+    answer = await in_scope(call_with_notes, family, hooks, waiter, bound)
     notebook.record_changes()
     return answer
 
 
 async def in_scope(
-    function: Callable[[], Any], family: Family, hooks: Hooks, waiter: Waiter
+    function: Callable[[], Any],
+    family: Family,
+    hooks: Hooks,
+    waiter: Waiter,
+    asking: Bound | None = None,
 ) -> Any:
     """Call a user's function, sync or async, so that any run that it starts is a sub-agent."""
     # In a copy of the context, so that no Ctrl-C can leave the scope set in the caller's.
-    scope, context = LocalScope(family, hooks, None, family.deadline), copy_context()
+    scope, context = LocalScope(family, hooks, None, family.deadline, asking=asking), copy_context()
     context.run(CURRENT.set, scope)
     try:
         if not isawaitable(answer := context.run(function)):

@@ -18,7 +18,8 @@ from agentloop._local.outbox import Outbox
 from agentloop._local.watchers import Watchers
 from agentloop.client import Call
 from agentloop.decisions import Decision
-from agentloop.hooks._dispatch import Hooks
+from agentloop.errors import ToolError
+from agentloop.hooks._dispatch import Bound, Hooks
 from agentloop.loop import Ledger
 from agentloop.scope import Scope
 from agentloop.store._journal import Journal
@@ -31,12 +32,17 @@ from agentloop.transcript import (
     Note,
     SubAgentEntry,
     ToolCallPart,
+    ToolResultPart,
     Transcript,
 )
 from agentloop.waiting import BlockingWaiter, Waiter, drive, running_loop
 
 TASK_NOTE = "task"
 WIND_DOWN_SECONDS = 1.0
+OTHER_TASK = (
+    "This call's sub-agent was stopped midway, and what it did may have taken effect. It cannot go "
+    "on, because the tool now gives it another prompt. The tool must give the same one each time."
+)
 
 
 class Family:
@@ -145,9 +151,11 @@ class LocalScope(Scope):
         deadline: float,
         *,
         delegates: bool = False,
+        asking: Bound | None = None,
     ) -> None:
         self.family, self.hooks, self.delegates = family, hooks, delegates
         self.context, self.call, self.deadline = family.context, call, deadline
+        self._asking = asking
         self.children: list[ParentLink] = []
         self.is_open, self._abandoned = True, False
 
@@ -155,6 +163,10 @@ class LocalScope(Scope):
     def cancelled(self) -> bool:
         above = self.family.above
         return self._abandoned or (above is not None and above.scope.cancelled)
+
+    @property
+    def inherited_hooks(self) -> Hooks:
+        return self.hooks if self.call else self.hooks.for_runs_of(self._asking)
 
     def abandon(self) -> None:
         self.is_open, self._abandoned = False, True
@@ -178,10 +190,12 @@ class ParentLink:
 
     Attributes:
         number: Its place among the runs that are recorded under the call, if it is one of them.
+        screened: Its answer, as the parent's `after_tool` guards have left it.
         transcript: The sub-agent's own.
     """
 
     number: int | None = None
+    screened: ToolResultPart | None = None
     ended = False
     transcript: Transcript
     wake: Callable[[], None]
@@ -204,7 +218,11 @@ class ParentLink:
             earlier = journal.transcript.sub_agents.get(scope.call_id, [])
             taken = {child.number for child in scope.children}
             matching = [n for n, run in enumerate(earlier) if run.notes.get(TASK_NOTE) == task]
-            self.number = next((n for n in matching if n not in taken), len(earlier))
+            number = next((n for n in matching if n not in taken), len(earlier))
+            left_over = [run for n, run in enumerate(earlier) if n not in taken]
+            if number == len(earlier) and any(run.call_ids() for run in left_over):
+                raise ToolError(OTHER_TASK)
+            self.number = number
             transcript = earlier[self.number].working_copy() if self.number < len(earlier) else None
             if transcript is None:
                 self.follow(Note(key=TASK_NOTE, value=task))

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 from agentloop import events
 from agentloop._local.deciding import Notebook, decide, in_scope
 from agentloop._local.family import Family, LocalScope
-from agentloop._local.screening import screened
+from agentloop._local.screening import screened, screened_as_result
 from agentloop._local.setup import Setup
 from agentloop._local.storing import in_store
 from agentloop._local.tool_job import LocalToolJob
 from agentloop.client import Steps
+from agentloop.decisions import Deny
 from agentloop.errors import ConfigurationError, StoreError
-from agentloop.hooks import QUESTIONS, AfterResponse, BeforePrompt, Question, Registry
+from agentloop.hooks import QUESTIONS, AfterResponse, AfterTool, BeforePrompt, Question, Registry
 from agentloop.hooks._dispatch import Hooks
 from agentloop.loop import NO_PRICE, Cancelled, Plan, ToolJob, admitted
-from agentloop.provider import ModelRequest, ToolSchema, Usage
+from agentloop.provider import ModelRequest, ModelResponse, ToolSchema, Usage
 from agentloop.record import well_formed
 from agentloop.summary import ConversationSummary
 from agentloop.tools import AnyTool, CheckedCall, search_tool
@@ -215,7 +216,10 @@ class LocalRuntime:
                 sources.append(({name: setup.hooks[name] for name in deciding}, deps))
                 setup.check_deps(deps)
             hooks = Hooks(
-                self.family.context, self._notebook, sources, above.scope.hooks if above else None
+                self.family.context,
+                self._notebook,
+                sources,
+                above.scope.inherited_hooks if above else None,
             )
             self._members[setup] = _Active(setup, deps, hooks)
         return self._members[setup]
@@ -270,10 +274,22 @@ class LocalRuntime:
     def ask(self, request: ModelRequest) -> Steps:
         (setup, _, hooks), call = self._active, self.family.call
         call.stream = self.family.reader is not None
-        if AfterResponse.hook in hooks.bound:
-            return screened(setup.client, request, call, lambda r: self.decide(AfterResponse(r)))
+        above = self.family.above
+        answers_a_call = (
+            above and above.scope.delegates and AfterTool.hook in above.scope.hooks.bound
+        )
+        if AfterResponse.hook in hooks.bound or answers_a_call:
+            return screened(setup.client, request, call, partial(self._guard_reply, request))
         call.stream = call.stream or self._plans.get(setup, setup.plan).starts_early
         return setup.client.ask(request, call)
+
+    async def _guard_reply(
+        self, request: ModelRequest, reply: ModelResponse
+    ) -> ModelResponse | Deny:
+        verdict = await self.decide(AfterResponse(reply))
+        if (above := self.family.above) and above.scope.delegates and not isinstance(verdict, Deny):
+            return await screened_as_result(verdict, request, above, self._waiter)
+        return verdict
 
     # Tool calls
 

@@ -4,10 +4,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from agentloop import events
+from agentloop._local.deciding import decide
+from agentloop._local.family import ParentLink
 from agentloop.client import Call, Client, Steps, deltas_of
 from agentloop.decisions import Deny
 from agentloop.errors import Blocked
+from agentloop.hooks import AfterTool
 from agentloop.provider import ModelRequest, ModelResponse
+from agentloop.tools import result_of
+from agentloop.transcript import TextPart
+from agentloop.waiting import Waiter
 
 Guards = Callable[[ModelResponse], Awaitable[ModelResponse | Deny]]
 
@@ -39,3 +45,21 @@ async def screened(client: Client, request: ModelRequest, call: Call, guards: Gu
             elif isinstance(step, events.Delta):
                 continue
             yield step
+
+
+async def screened_as_result(
+    reply: ModelResponse, request: ModelRequest, above: ParentLink, waiter: Waiter
+) -> ModelResponse:
+    """A sub-agent's answer is its call's result, and is saved and shown before it becomes that."""
+    scope = above.scope
+    if reply.tool_calls or not scope.call or not reply.text.strip():
+        return reply
+    result = result_of(scope.call, reply.text)
+    kept = await decide(AfterTool(scope.call, result), scope.family, scope.hooks, waiter)
+    if request.output_schema and "{" not in kept.content:
+        return reply  # it would be sent back for correction, where its result is only withheld
+    above.screened = kept
+    if kept.content == reply.text:
+        return reply
+    content = (TextPart(text=kept.content or "[withheld]"),)
+    return reply.model_copy(update={"content": content, "origin": None})

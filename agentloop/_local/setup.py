@@ -1,8 +1,6 @@
 """What an agent brings to its runs, and the plan that this comes to in each turn."""
 
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 from agentloop.client import Client
@@ -60,6 +58,7 @@ class Setup:
         self.plan = Plan(self.tools, template.model_copy(update=changes), options)
         self._has_switches = any(each.enabled for each in self.tools.values())
         self._taking_deps = [each for each in self.tools.values() if each.deps_parameter]
+        self.team = self._find_team()
         client.check(self.plan.template)
 
     def check_deps(self, deps: object) -> None:
@@ -75,16 +74,24 @@ class Setup:
         tools = by_name([*self._own.values(), *listed])
         return _with_search({name: tool for name, tool in tools.items() if _is_on(tool, deps)})
 
-    @cached_property
-    def team(self) -> dict[str | None, "Setup"]:
-        """Each agent that handoffs lead to from here. Of two with one name, the nearer counts."""
-        found: dict[str | None, Setup] = {}
-        ahead = deque(self._handoffs())
-        while ahead:
-            if (other := ahead.popleft()).name not in (self.name, *found):
-                found[other.name] = other
-                ahead.extend(other._handoffs())
-        return found
+    def _find_team(self) -> dict[str | None, "Setup"]:
+        """Each agent that handoffs lead to. A further one of a name stands for the nearer one."""
+        team: dict[str | None, Setup] = {self.name: self}
+        level, is_first = list(self._handoffs()), True
+        while level:
+            found: dict[str | None, Setup] = {}
+            for other in level:
+                is_twin = found.get(other.name, other) is not other
+                if is_twin or (is_first and other.name == self.name):
+                    raise ConfigurationError(
+                        f"Handoffs lead to two agents named {other.name!r}. Give each its own name."
+                    )
+                if other.name not in team:
+                    found[other.name] = other
+            team |= found
+            level, is_first = [far for near in found.values() for far in near._handoffs()], False
+        del team[self.name]
+        return team
 
     def _handoffs(self) -> Iterator["Setup"]:
         return (tool.hands_to for tool in self.tools.values() if tool.hands_to)

@@ -1,7 +1,7 @@
 """One tool call under way in this process, in a task or on a thread."""
 
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from inspect import isawaitable
 from threading import Lock
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from agentloop.loop import Cancelled
 from agentloop.record import Json
 from agentloop.scope import CURRENT
 from agentloop.tools import AnyTool, result_of, result_of_error
+from agentloop.tools._json_writer import MAX_ITEMS
 from agentloop.transcript import ToolCallPart, ToolResultPart
 from agentloop.waiting import AsyncioWaiter, Waiter
 
@@ -79,7 +80,10 @@ class LocalToolJob:
         finally:
             scope.is_open = False
         seconds = time.monotonic() - began
-        if AfterTool.hook in scope.hooks.bound:
+        screened = scope.children[-1].screened if scope.children else None
+        if screened and screened.content == result.content:
+            result = screened
+        elif AfterTool.hook in scope.hooks.bound:
             question = AfterTool(call, result)
             result = await decide(question, scope.family, scope.hooks, self._own_waiter())
         return result, seconds
@@ -87,9 +91,11 @@ class LocalToolJob:
     async def _call_function(self) -> Any:
         value: Any = self._tool.function(**self._keywords)
         if self._tool.is_async:
-            return await _own_cancellation_only(value)
-        if isawaitable(value):  # async, behind a decorator
-            return await self._own_waiter().resolve(value, self._scope.deadline)
+            value = await _own_cancellation_only(value)
+        elif isawaitable(value):  # async, behind a decorator
+            value = await self._own_waiter().resolve(value, self._scope.deadline)
+        if hasattr(type(value), "__anext__"):
+            value = await self._own_waiter().resolve(_listed(value), self._scope.deadline)
         return value
 
     def _can_go_on_later(self, error: BaseException) -> bool:
@@ -122,6 +128,16 @@ class LocalToolJob:
             f"{', '.join(dict.fromkeys(done))}, which may have taken effect: check before you "
             "repeat the task.",
         )
+
+
+async def _listed(items: AsyncIterator[T]) -> Iterator[T]:
+    """An async iterator's items, up to just past the most that a result can hold."""
+    found: list[T] = []
+    async for item in items:
+        found.append(item)
+        if len(found) > MAX_ITEMS:
+            break
+    return iter(found)
 
 
 async def _own_cancellation_only(running: Awaitable[T]) -> T:

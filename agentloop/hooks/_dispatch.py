@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Hooks:
             for name, implementations in registry.items():
                 self._add(name, [Bound(each, deps, notebook) for each in implementations])
         for name, inherited in parent.bound.items() if parent else ():
-            if name in _INHERITED:
+            if name in _INHERITED and inherited:
                 self._add(name, inherited)
 
     def _add(self, name: str, more: list[Bound]) -> None:
@@ -68,6 +69,18 @@ class Hooks:
             place = next((place for place, is_same in enumerate(same) if is_same), len(known))
             known[place : place + 1] = [new]
         known.sort(key=lambda each: each.implementation.runs_last)
+
+    def for_runs_of(self, asking: Bound | None) -> "Hooks":
+        """What covers a run that a hook starts, such as a model that judges a reply.
+
+        Its prompts and replies are the hook's own business, and no hook may be asked about itself.
+        """
+        hooks = copy(self)
+        hooks.bound = {
+            name: [each for each in self.bound.get(name, ()) if each is not asking]
+            for name in ("before_tool", "after_tool", "estimate_cost")
+        }
+        return hooks
 
     def call(self, bound: Bound, facts: Mapping[str, Any]) -> Any:
         """Call one implementation with the arguments that it asks for."""

@@ -65,9 +65,10 @@ async def _open(run: Run) -> None:
         check_decisions(run.decisions, Transcript() if run.prompt else transcript)
     _identify(run)
     if run.prompt:
-        await prompts.add_prompt(run, run.prompt)
-    elif has_new_prompt:
+        has_new_prompt = await prompts.add_prompt(run, run.prompt)
+    if has_new_prompt:
         prompts.start_budget(run)
+    prompts.remember_output(run, has_new_prompt)
     await run.runtime.ready()
 
 

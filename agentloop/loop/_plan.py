@@ -32,6 +32,7 @@ class ToolTraits(Protocol):
     external: bool
     ends_run: bool
     read_only: bool
+    delegates: bool
 
     @property
     def resumable(self) -> bool:

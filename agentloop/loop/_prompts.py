@@ -1,11 +1,17 @@
 """How the user's messages get into a conversation. Each passes the `before_prompt` guards first."""
 
+from typing import Any, cast
+
 from agentloop.decisions import Deny
 from agentloop.errors import Blocked
 from agentloop.events import MessageRead
 from agentloop.hooks import BeforePrompt
 from agentloop.loop._run import Run
-from agentloop.transcript import BudgetStart, Identity, Message
+from agentloop.record import Json
+from agentloop.tools import saved_output_spec
+from agentloop.transcript import BudgetStart, Identity, Message, Note
+
+OUTPUT_NOTE = "output"
 
 
 def admitted(verdict: Message | Deny) -> Message:
@@ -27,6 +33,7 @@ async def guard_given(run: Run) -> bool:
     for messages, places in (transcript.messages, new_prompts), (transcript.inbox, queued):
         for place in places:
             verdict = await run.runtime.decide(BeforePrompt(messages[place]))
+            run.check_time()
             if isinstance(verdict, Deny) and all(each.role == "user" for each in messages[place:]):
                 del messages[place]
             messages[place] = admitted(verdict)
@@ -34,18 +41,31 @@ async def guard_given(run: Run) -> bool:
     return bool(new_prompts or (queued and not transcript.messages))
 
 
-async def add_prompt(run: Run, prompt: Message) -> None:
-    """Add the run's prompt, unless a message with its id is there from an earlier try."""
-    if not run.transcript.has_message(prompt.id):
-        verdict = await run.runtime.decide(BeforePrompt(prompt))
-        run.check_time()
-        run.prompt = None
-        prompt = admitted(verdict)
-        for entry in run.transcript.closing_entries():
-            run.record(entry)
-        run.record(prompt)
-        start_budget(run)
+async def add_prompt(run: Run, prompt: Message) -> bool:
+    """Add the run's prompt, unless an earlier try has added it. Say whether it is new."""
+    if run.transcript.has_message(prompt.id):
+        run.prompt, run.retried = None, prompt.id
+        return False
+    verdict = await run.runtime.decide(BeforePrompt(prompt))
+    run.check_time()
     run.prompt = None
+    prompt = admitted(verdict)
+    for entry in run.transcript.closing_entries():
+        run.record(entry)
+    run.record(prompt)
+    return True
+
+
+def remember_output(run: Run, has_new_prompt: bool) -> None:
+    """A prompt's answer stays typed when a run without `output_type` takes it up midway."""
+    transcript, output = run.transcript, run.output
+    saved: Any = transcript.notes.get(OUTPUT_NOTE)
+    if output or has_new_prompt:
+        wanted = output and {"schema": output.schema.json_schema, "wrapped": output.wrapped}
+        if wanted != saved:
+            run.record(Note(key=OUTPUT_NOTE, value=cast(Json | None, wanted)))
+    elif saved and all(last.role == "user" or last.tool_calls for last in transcript.messages[-1:]):
+        run.output = saved_output_spec(saved["schema"], saved["wrapped"])
 
 
 def start_budget(run: Run) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from agentloop.decisions import Allow, Ask, Deny, Result
 from agentloop.errors import ConfigurationError, ToolError
 from agentloop.hooks import AfterTool, BeforeTool
+from agentloop.loop._edits import check_edit
 from agentloop.loop._plan import ToolTraits
 from agentloop.loop._run import Run
 from agentloop.record import Json
@@ -44,9 +45,9 @@ async def judge(run: Run, call: ToolCallPart) -> Judged:
             return Judged(checked, denial)
         for verdict in verdicts:
             if isinstance(verdict, Allow) and verdict.arguments is not None:
-                edited = await run.runtime.check_call(call.with_arguments(verdict.arguments))
-                if edited.complete != checked.complete:
-                    checked, edit = edited, verdict.arguments
+                edited, now = await check_edit(run, call, checked, verdict.arguments)
+                if now.complete != checked.complete:
+                    call, checked, edit = edited, now, edited.arguments
                     break
         else:
             return Judged(checked, Ask() if Ask() in verdicts else None, edit)
@@ -67,15 +68,19 @@ class Review:
 
     async def check_edits(self, calls: list[ToolCallPart]) -> None:
         """Refuse a person's invalid edit before any decision takes effect."""
+        run = self._run
         for call in calls:
-            decision = self._run.decisions.get(call.id)
+            decision = run.decisions.get(call.id)
             if isinstance(decision, Allow) and decision.arguments is not None:
                 try:
                     self._tool_for(call)
-                    await self._run.runtime.check_call(call.with_arguments(decision.arguments))
+                    current = _as_it_stands(call, run.transcript.call_states.get(call.id))
+                    checked = await run.runtime.check_call(current)
+                    edited, _ = await check_edit(run, current, checked, decision.arguments)
                 except ToolError as problem:
                     message = f"The edit of the call {call.id!r} cannot be used. {problem}"
                     raise ConfigurationError(message) from None
+                run.decisions[call.id] = Allow(arguments=edited.arguments)
 
     async def outcome(
         self, call: ToolCallPart, judged: Judged | None = None
@@ -96,8 +101,7 @@ class Review:
             state = _edited(state, edit).model_copy(update={"approved": True, "waits_for": None})
         try:
             tool = self._tool_for(call)
-            wanted = call.with_arguments(state.arguments or {}) if state.edited else call
-            judged = judged or await judge(run, wanted)
+            judged = judged or await judge(run, _as_it_stands(call, state))
         except Exception as error:
             run.check_time(error)
             return result_of_error(call, error)
@@ -112,12 +116,18 @@ class Review:
 
     def _tool_for(self, call: ToolCallPart) -> ToolTraits:
         tool = self._tools.get(call.tool_name)
-        if call.id in self._started and not (tool and tool.resumable):
+        if call.id in self._started and not (tool and self._can_go_on(call, tool)):
             raise ToolError(OUTCOME_UNKNOWN)
         if tool is None:
             names = ", ".join(self._tools) or "none"
             raise ToolError(f"Unknown tool {call.tool_name[:100]!r}. The tools are: {names}.")
         return tool
+
+    def _can_go_on(self, call: ToolCallPart, tool: ToolTraits) -> bool:
+        """Version 1 has no offer, and did not save what a sub-agent had done."""
+        transcript = self._run.transcript
+        is_saved = transcript.offer is not None or call.id in transcript.sub_agents
+        return tool.resumable and (is_saved or not tool.delegates)
 
     def _denied(self, call: ToolCallPart, denial: Deny) -> ToolResultPart:
         reason = f"{DENIED} {denial.explanation}"
@@ -130,6 +140,10 @@ class Review:
         guarded = await self._run.runtime.decide(AfterTool(call, result))
         self._run.check_time()
         return guarded
+
+
+def _as_it_stands(call: ToolCallPart, state: CallState | None) -> ToolCallPart:
+    return call.with_arguments(state.arguments or {}) if state and state.edited else call
 
 
 def _edited(state: CallState, arguments: Json | None) -> CallState:

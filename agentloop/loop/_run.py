@@ -28,6 +28,7 @@ class Run:
         tally: A new one, or an earlier one to go on counting from.
         stage: Whether the run holds its transcript yet, and has brought it up to date.
         prompt: A message that has yet to be added.
+        retried: The prompt's id, if the conversation had that prompt already.
         decisions: Answers for the calls that were pending when the run began.
         lingering: The calls that timed out and may still be at work, each with its timeout and
             whether it is `parallel_safe`.
@@ -51,6 +52,7 @@ class Run:
         self.ledger, self.tally, self.prompt, self.output = ledger, tally, prompt, output
         self.decisions = dict(decisions or {})
         self.record = runtime.record
+        self.retried: str | None = None
         self.stage: Literal["new", "held", "open"] = "new"
         self.lingering: dict[ToolJob, tuple[float, bool]] = {}
         self.summary: ConversationSummary | None = None

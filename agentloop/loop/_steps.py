@@ -1,5 +1,6 @@
 """Looks at the transcript and takes the next step: run calls, ask the model, or conclude."""
 
+from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple
 
 from agentloop.errors import OutputInvalid
@@ -39,6 +40,8 @@ class Stepper:
     async def until_done(self) -> Ending:
         """Take steps until there is an ending, and no message is unread."""
         run = self._run
+        if (earlier := self._earlier_ending()) and await run.runtime.close_inbox():
+            return earlier
         try:
             while True:
                 ending = await self._step()
@@ -51,6 +54,16 @@ class Stepper:
             if self._turn and self._turn.early:
                 self._turn.early.keep_only([])
             raise
+
+    def _earlier_ending(self) -> Ending | None:
+        """The answer that a retried prompt got, if the conversation has gone on since."""
+        run = self._run
+        since = dropwhile(lambda each: each.id != run.retried, run.transcript.messages)
+        for answer, following in pairwise(since if run.retried else ()):
+            if answer.role == "assistant" and following.written_by_user:
+                status = _ENDINGS.get(answer.stop_reason or StopReason.END_TURN, Status.COMPLETED)
+                return Ending(status, run.output and run.output.parse(answer), answer.text)
+        return None
 
     async def _step(self) -> Ending | None:
         run, transcript = self._run, self._run.transcript

@@ -52,6 +52,8 @@ class Turn:
             self._end_attempt(error)
             if isinstance(error, Cancelled) and error.requested:
                 self._keep_what_was_read(error.unread_characters)
+            if isinstance(error, Blocked):
+                run.check_time(error)  # a guard that ran out of time has denied
             if isinstance(error, LoopBudgetExceeded | Blocked) or not isinstance(error, Exception):
                 raise
             run.emit(events.ModelFailed(error))

@@ -58,6 +58,14 @@ def output_spec(output_type: Any, context: Any = None) -> OutputSpec:
         raise ConfigurationError(f"{output_type!r} cannot be an output_type: {reason}.") from None
 
 
+def saved_output_spec(schema: Json, wrapped: bool) -> OutputSpec:
+    """The spec again, from what a transcript keeps of it. Its answer is plain data."""
+    spec = _from_schema(schema)
+    if not wrapped:
+        return spec
+    return spec._replace(check=lambda text, context: spec.check(text)["value"], wrapped=True)
+
+
 @lru_cache(maxsize=64)
 def _from_type(output_type: Any) -> OutputSpec:
     adapter = TypeAdapter(output_type)

@@ -212,7 +212,7 @@ class Tool(Generic[P, R]):
         if forged := self._withheld.intersection(call.arguments):
             raise ToolError(f"Invalid arguments: {min(forged)}: there is no such parameter.")
         keywords = self._declaration[1](call.arguments)
-        complete = to_jsonable_python(keywords, by_alias=True, fallback=str)
+        complete = {name: _as_json(value) for name, value in keywords.items()}
         given = {name: complete.get(name, value) for name, value in call.arguments.items()}
         return CheckedCall(call.with_arguments(given), call.with_arguments(complete), keywords)
 
@@ -248,6 +248,13 @@ class Tool(Generic[P, R]):
         kinds = [get_origin(member) or member for member in members if member is not NoneType]
         plain = [_PLAIN_DATA[kind] for kind in kinds if kind in _PLAIN_DATA]
         return tuple(plain) if len(plain) == len(kinds) else ()
+
+
+def _as_json(value: Any) -> Any:
+    try:
+        return to_jsonable_python(value, by_alias=True, fallback=str)
+    except ValueError:  # a default can be anything, such as bytes that are no text
+        return repr(value)
 
 
 def _annotation(function: Callable[..., Any], name: str) -> Any:

@@ -159,7 +159,7 @@ class Model:
 
     def go_on(self, request):
         said = " ".join(message.text for message in request.messages if message.role == "user")
-        task = re.findall(r"task (\S+)", said)[-1]
+        task = re.findall(r"task ([\w:]+)", said)[-1]
         history = "".join(message.model_dump_json() for message in request.messages)
         done = max(map(int, re.findall(rf'"{re.escape(task)}:(\d+):\d+"', history)), default=0)
         rounds = self.world.script.tasks["sub" if ":" in task else task]

@@ -95,7 +95,13 @@ class CallJoiner:
 
     def whole(self) -> list[Json]:
         """The calls, as a plain reply would hold them."""
-        return [call.whole() for call in self.calls if call.name or call.pieces]
+        found: dict[object, Json] = {}
+        for call in self.calls:
+            if call.name or call.pieces:
+                whole = call.whole()
+                # A call may come again under another index, with its id and all else the same.
+                found.setdefault((call.id or call.index, *whole["function"].values()), whole)
+        return list(found.values())
 
 
 def _runs_on(last: StreamedCall, call_id: str, name: str, text: str) -> bool:
@@ -108,7 +114,8 @@ def _runs_on(last: StreamedCall, call_id: str, name: str, text: str) -> bool:
 def _starts_another(call: StreamedCall, call_id: str, name: str, text: str) -> bool:
     if call_id and call.id and call_id != call.id:
         if name:
-            return name != call.name or not _is_midway(call, text)
+            only_announced = text and not (call.pieces or call.prefilled)
+            return name != call.name or not (only_announced or _is_midway(call, text))
         return _opens(text) and call.is_closed()
     if not (name and call.name):
         return False

@@ -362,3 +362,18 @@ def test_a_failure_says_whether_and_how_long_to_wait(agent, server, reply, kind,
     with pytest.raises(errors.ProviderError) as caught:
         agent(server.url, env=ONCE).run("Go.")
     assert (caught.type, caught.value.retry_after) == (kind, wait)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [("", "a", 0), ('{"shelf":', "b", 0), (" 4}", "c", 0)],
+        [(FOUR, "a", 0), (FOUR, "a", 1)],
+    ],
+    ids=["a new id on each piece", "again under another index"],
+)
+def test_a_call_runs_once_whatever_becomes_of_its_id_and_index(agent, server, shop, pieces):
+    tools, ran = shop
+    server.add(stream(*(fragment("reset_shelf", *piece) for piece in pieces)), chat_reply("Done."))
+    agent(server.url, tools).run("Go.")
+    assert ran == [4]

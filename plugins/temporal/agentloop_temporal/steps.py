@@ -48,6 +48,7 @@ class ToolFacts(Record):
     timeout_seconds: float | None
     external: bool = False
     ends_run: bool = False
+    delegates: bool = False
     handoff: str | None = None
 
     @property
