@@ -133,14 +133,16 @@ def langgraph(url, name, turns, spans):
 
 
 def measure(server, contender, turns):
-    """The milliseconds in the store, and the kB of log."""
+    """The seconds in the store and in all, and the kB of log."""
     spans, position = [], "SELECT pg_current_wal_insert_lsn() - '0/0'"
     server.execute("CHECKPOINT")
     with contender(server.url, os.urandom(12).hex(), turns, spans) as take_turn:
         [(before,)] = server.execute(position)
+        began = time.perf_counter()
         assert {take_turn() for _ in range(turns)} == {"Done."}
+        seconds = time.perf_counter() - began
         [(after,)] = server.execute(position)
-        return 1000 * sum(spans), int(after - before) / 1000
+        return sum(spans), seconds, int(after - before) / 1000
 
 
 def steps_a_second(store, writers, steps=2000):
@@ -165,6 +167,9 @@ def main():
     contenders = ours, openai_agents, langgraph
     chosen = [each for each in contenders if each.__name__ in sys.argv[1:]] or contenders
     with postgres_server() as server, TemporaryDirectory() as folder:
+        # Or the vacuuming of one library's tables would count as the next one's bytes.
+        server.execute("ALTER SYSTEM SET autovacuum = off")
+        server.execute("SELECT pg_reload_conf()")
         print(server.execute("SELECT version()")[0][0])
         for turns in 1, ROUNDS:
             print(f"\n{ROUNDS} rounds in {turns} runs")
@@ -172,8 +177,8 @@ def main():
             runs = [{each: measure(server, each, turns) for each in chosen} for _ in range(REPEATS)]
             for contender in chosen:
                 figures = zip(*(run[contender] for run in runs), strict=True)
-                milliseconds, kilobytes = map(median, figures)
-                print(f"  {contender.__name__}: {milliseconds:,.0f} ms, {kilobytes:,.0f} kB")
+                stored, whole, kilobytes = map(median, figures)
+                print(f"  {contender.__name__}: {stored:.2f} of {whole:.2f} s, {kilobytes:,.0f} kB")
         print("\nSteps a second, from 1 and from 8 threads")
         for store in PostgresStore(server.url), SQLiteStore(Path(folder, "agent.db")):
             with store:
