@@ -143,7 +143,7 @@ class Agent:
         """A copy with other arguments. It shares this agent's client, and never closes it."""
         setup, template = self._setup, self.plan.template
         kept = {
-            "tools": [*setup.tools.values(), *setup.sources, *template.hosted_tools],
+            "tools": [*setup.own_tools.values(), *setup.sources, *template.hosted_tools],
             "system": setup.system,
             "max_tokens": template.max_tokens,
             "model_options": self._model_options,

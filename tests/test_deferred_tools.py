@@ -164,3 +164,10 @@ def test_the_ranking_is_loaded_by_the_first_search():
         "assert not {'sqlite3', 'jsonschema'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_agent_with_deferred_tools_can_be_replaced():
+    rare = tool(lambda: "found", name="rare", description="Seldom needed.", defer=True)
+    client = FakeClient("Done.")
+    Agent([rare], client=client).replace(system="Be brief.").run("Go.")
+    assert [each.name for each in client.requests[0].tools] == ["search_tools"]

@@ -26,6 +26,7 @@ class Setup:
     """The part of an agent that goes with it into a handoff.
 
     Attributes:
+        own_tools: The fixed tools as they were given. `tools` adds any tool that searches them.
         template: The request, with all the fixed tools and without messages.
         plan: With those tools, before `enabled` and a `system` function are applied.
     """
@@ -46,10 +47,10 @@ class Setup:
         self.hooks, self.options = hooks, options
         self.sources: list[ToolSource] = [each for each in tools if hasattr(each, "current_tools")]
         hosted = [each for each in tools if isinstance(each, HostedTool)]
-        self._own = by_name(
+        self.own_tools = by_name(
             each for each in tools if not (isinstance(each, HostedTool) or each in self.sources)
         )
-        self.tools = _with_search(self._own)
+        self.tools = _with_search(self.own_tools)
         changes = {
             "system": well_formed(system) if isinstance(system, str) else None,
             "tools": tuple(each.schema for each in self.tools.values()),
@@ -71,7 +72,7 @@ class Setup:
         if not (self.sources or self._has_switches):
             return self.tools
         listed = [tool for source in self.sources for tool in source.current_tools()]
-        tools = by_name([*self._own.values(), *listed])
+        tools = by_name([*self.own_tools.values(), *listed])
         return _with_search({name: tool for name, tool in tools.items() if _is_on(tool, deps)})
 
     def _find_team(self) -> dict[str | None, "Setup"]:
