@@ -233,15 +233,34 @@ def _latest_task(messages: Sequence[Message]) -> list[Part]:
     return [part for message in reversed(prompts) for part in message.content]
 
 
+@once_per_message
+def _last_head(first: Message) -> list[tuple[_Cut, tuple[Message, ...], tuple[Message, ...]]]:
+    """For the conversation that begins so: its last cut, the messages under it, and their form."""
+    return []
+
+
 def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
+    """While a cut holds, it gives the very same messages, so that none is encoded again."""
     if cut == _Cut():
         return request
-    first = request.messages[0]
-    if cut.dropped > 1:
-        task = _latest_task(request.messages[1 : cut.dropped])
-        content = (*first.content, TextPart(text=cut.note), *task)
-        first = Message(role="user", content=content, generated=True)
-    return request.model_copy(update={"messages": (first, *_kept(request.messages, cut))})
+    messages, last = request.messages, _last_head(request.messages[0])
+    end = max(cut.dropped, cut.cleared, *(place + 1 for place in _limits(cut)))
+    covered = messages[1:end]
+    head = next((head for *known, head in last if known == [cut, covered]), None)
+    if head is None:
+        head = (*_opening(messages, cut), *_kept(messages[:end], cut))
+        last[:] = [(cut, covered, head)]
+    first = () if cut.dropped > 1 else messages[:1]
+    return request.model_copy(update={"messages": (*first, *head, *messages[end:])})
+
+
+def _opening(messages: Sequence[Message], cut: _Cut) -> list[Message]:
+    """What stands for the first message and those that were dropped, if any were."""
+    if cut.dropped == 1:
+        return []
+    task = _latest_task(messages[1 : cut.dropped])
+    content = (*messages[0].content, TextPart(text=cut.note), *task)
+    return [Message(role="user", content=content, generated=True)]
 
 
 def _told(part: Part) -> str:

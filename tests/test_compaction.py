@@ -129,3 +129,16 @@ def test_unread_results_outlast_a_message_that_follows_them_if_they_can(limit, h
     (sent,) = model.accepted
     assert sent[-1].text.endswith("Hurry.")
     assert any(message.tool_results for message in sent) == (huge == "result")
+
+
+def test_a_cut_gives_the_same_messages_until_the_next_so_that_each_is_encoded_once():
+    def read() -> str:
+        return "x" * 200
+
+    client = FakeClient(*(call("read") for _ in range(60)), "Done.")
+    agent = Agent([read], client=client, hooks=[Compaction(1000)], max_iterations=61)
+    agent.run("Read on.")
+    grown = [(a.messages, b.messages) for a, b in pairwise(client.requests)]
+    grown = [(before, after) for before, after in grown if after[: len(before)] == before]
+    assert any(before[0].generated for before, _ in grown)
+    assert all(old is new for pair in grown for old, new in zip(*pair, strict=False))
