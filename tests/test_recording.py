@@ -257,3 +257,15 @@ def test_forbidding_real_calls_stops_every_client_but_scripts(server, path, mode
         assert mode.run(Agent(client=Retrying(FakeClient("Hi")))).text == "Hi"
         with real_calls(True):
             assert mode.run(agent).text == "Hi"
+
+
+def test_a_recording_is_whole_after_each_call_even_if_its_file_was_removed(tmp_path):
+    path, prompts = tmp_path / "calls.json", ["a", "b", "c", "a"]
+    agent = Agent(client=Recorder(FakeClient("1", "2", "3", "4"), path))
+    for number, prompt in enumerate(prompts, 1):
+        if prompt == "c":
+            path.unlink()
+        agent.run(prompt)
+        assert Replay(path).unused == number
+    replayed = Agent(client=Replay(path))
+    assert [replayed.run(prompt) for prompt in "caba"] == ["3", "1", "2", "4"]

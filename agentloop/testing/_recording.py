@@ -1,11 +1,15 @@
 """Records a client's calls to a file, and replays them with no model, key or network."""
 
+import json
 import threading
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from difflib import unified_diff
-from itertools import takewhile
+from functools import reduce
+from hashlib import sha256
+from itertools import accumulate, chain, takewhile
 from operator import eq
 from os import PathLike
 from pathlib import Path
@@ -63,25 +67,41 @@ class _Converted:
     secrets: list[Secret] = field(default_factory=list)
     call_numbers: dict[str, str] = field(default_factory=dict)
     converted: list[Json] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=lambda: [b""])
+
+
+def _digest(earlier: bytes, value: Json) -> bytes:
+    return sha256(earlier + json.dumps(value, sort_keys=True).encode()).digest()
 
 
 class _Asked(NamedTuple):
-    """A request in the form that is stored and compared."""
+    """A request in the form that is stored and compared.
+
+    Attributes:
+        digests: Of no message, of the first, of the first two, and so on. Requests are found by
+            these, since comparing each with all the others would take quadratic time.
+    """
 
     settings: Json
     messages: list[Json]
+    digests: Sequence[bytes] = ()
 
     @classmethod
     def of(cls, request: ModelRequest, secrets: list[Secret], known: _Converted) -> Self:
         """While a run's history only grows, each message is converted once."""
         if (known.messages, known.secrets) != (request.messages[: len(known.messages)], secrets):
-            known.call_numbers, known.converted = {}, []
+            known.call_numbers, known.converted, known.digests = {}, [], [b""]
         fresh = request.messages[len(known.converted) :]
         added = [file.message_json(each, known.call_numbers) for each in fresh]
-        done = known.converted = known.converted + file.scrubbed(added, secrets)
+        added = file.scrubbed(added, secrets)
+        known.converted = known.converted + added
+        known.digests = [
+            *known.digests[:-1],
+            *accumulate(added, _digest, initial=known.digests[-1]),
+        ]
         known.messages, known.secrets = request.messages, secrets
         settings = file.brief(request, without=("messages", "extra_headers"))
-        return cls(file.scrubbed(settings, secrets), done)
+        return cls(file.scrubbed(settings, secrets), known.converted, known.digests)
 
     def shared_messages(self, other: Self) -> int:
         return sum(takewhile(bool, map(eq, self.messages, other.messages)))
@@ -106,7 +126,8 @@ class Recorder(Wrapper):
     ) -> None:
         super().__init__(client)
         self.path, self._secrets = Path(path), _listed(secrets)
-        self._asked: list[_Asked] = []
+        self._latest: dict[tuple[bytes, bytes], int] = {}
+        self._size: int | None = None
         self._calls: list[str] = []
         self._lock = threading.Lock()
 
@@ -142,15 +163,19 @@ class Recorder(Wrapper):
 
     def _add(self, asked: _Asked, outcome: Json) -> None:
         entry: Json = {"request": asked.settings, "messages": asked.messages}
+        settings = _digest(b"", asked.settings)
         with self._lock:
-            for index, earlier in reversed(list(enumerate(self._asked))):
-                count = len(earlier.messages)
-                if earlier == (asked.settings, asked.messages[:count]):
+            for count in reversed(range(len(asked.digests))):
+                if (index := self._latest.get((settings, asked.digests[count]))) is not None:
                     entry = {"continues": index, "messages": asked.messages[count:]}
                     break
-            self._asked.append(asked)
+            self._latest[settings, asked.digests[-1]] = len(self._calls)
             self._calls.append(file.as_text(entry | outcome))
-            self.save()
+            size, self._size = self._size, None  # after a failure, the file is written afresh
+            if size and len(self._calls) > 1:
+                self._size = file.append(self.path, size, self._calls[-1])
+            if self._size is None:
+                self.save()
 
     def save(self) -> None:
         """Write the file. This happens after each call, so only an empty recording needs it."""
@@ -161,7 +186,7 @@ class Recorder(Wrapper):
             hosted_tools=tuple(sorted(self.hosted_tools)),
             reports_cost=self.reports_cost,
         )
-        file.save(self.path, header, self._calls)
+        self._size = file.save(self.path, header, self._calls)
 
 
 async def _stored_reply(response: ModelResponse, call: Call) -> Json:
@@ -190,18 +215,19 @@ class Replay(Client):
         self.name, self.model, self._calls = recording.provider, recording.model, recording.calls
         self.hosted_tools = frozenset(recording.hosted_tools)
         self.reports_cost = recording.reports_cost
-        self._unused: dict[int, _Asked] = {}
+        self._unused: defaultdict[bytes, deque[int]] = defaultdict(deque)
+        ends: list[tuple[Json, bytes]] = []
         for index, call in enumerate(recording.calls):
-            start = _Asked({}, []) if call.continues is None else self._unused[call.continues]
-            self._unused[index] = _Asked(
-                start.settings | call.request, start.messages + call.messages
-            )
+            settings, digest = ({}, b"") if call.continues is None else ends[call.continues]
+            settings, digest = settings | call.request, reduce(_digest, call.messages, digest)
+            ends.append((settings, digest))
+            self._unused[_digest(digest, settings)].append(index)
         self._lock = threading.Lock()
 
     @property
     def unused(self) -> int:
         """How many recorded calls have not been asked for."""
-        return len(self._unused)
+        return sum(map(len, self._unused.values()))
 
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Give what was recorded, without its waits."""
@@ -228,18 +254,25 @@ class Replay(Client):
 
     def _take(self, asked: _Asked) -> file.RecordedCall:
         with self._lock:
-            for index, recorded in self._unused.items():
-                if recorded == asked:
-                    del self._unused[index]
-                    return self._calls[index]
-            if not self._unused:
+            if matching := self._unused.get(_digest(asked.digests[-1], asked.settings)):
+                return self._calls[matching.popleft()]
+            if not (unused := sorted(chain(*self._unused.values()))):
                 raise RecordingError(
                     f"All {len(self._calls)} calls of {self.path} are used, and another was made. "
                     "If that is intended, record it again."
                 )
-            nearest = max(self._unused.values(), key=asked.shared_messages)
+        recorded = _whole_requests(self._calls)
+        nearest = max((recorded[index] for index in unused), key=asked.shared_messages)
         diff = list(unified_diff(nearest.lines(), asked.lines(), "recorded", "asked", lineterm=""))
         if len(diff) > MAX_DIFF_LINES:
             diff[MAX_DIFF_LINES:] = [f"... and {len(diff) - MAX_DIFF_LINES} more lines"]
         heading = f"The request is not in {self.path}. If the change is intended, record it again."
         raise RecordingError("\n".join([heading, *diff]))
+
+
+def _whole_requests(calls: Sequence[file.RecordedCall]) -> list[_Asked]:
+    requests: list[_Asked] = []
+    for call in calls:
+        start = _Asked({}, []) if call.continues is None else requests[call.continues]
+        requests.append(_Asked(start.settings | call.request, start.messages + call.messages))
+    return requests

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,6 +23,7 @@ _ERRORS = {
     for name, kind in vars(errors).items()
     if isinstance(kind, type) and issubclass(kind, errors.ProviderError)
 }
+_ENDING = b"\n  ]\n}\n"
 _MIN_CREDENTIAL = 12  # a shorter value is more likely a word that replies use too
 
 
@@ -145,15 +147,35 @@ class Recording(Record):
         raise RecordingError(f"The recording {path} {problem}")
 
 
-def save(path: Path, header: Recording, calls: Iterable[str]) -> None:
-    """Replace the file in one step, so that an interruption leaves a whole one."""
+def save(path: Path, header: Recording, calls: Iterable[str]) -> int:
+    """Replace the file in one step, so that an interruption leaves a whole one. Give its size."""
     opening = as_text(brief(header)).removesuffix("\n}")
-    listed = ",".join(f"\n{call}" for call in calls).replace("\n", "\n    ")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.part")
-    text = f'{opening},\n  "calls": [{listed}\n  ]\n}}\n'
-    draft.write_bytes(text.encode(errors="backslashreplace"))
+    listed = b",".join(map(_list_item, calls))
+    size = draft.write_bytes(_encoded(f'{opening},\n  "calls": [') + listed + _ENDING)
     draft.replace(path)
+    return size
+
+
+def append(path: Path, size: int, call: str) -> int | None:
+    """Add a call after the others, in one write, and give the file's new size.
+
+    Gives None if the file must be saved afresh: it is not as we left it, or the write failed.
+    """
+    added = b"," + _list_item(call) + _ENDING
+    with suppress(OSError), path.open("r+b", buffering=0) as opened:
+        if opened.seek(-len(_ENDING), os.SEEK_END) == size - len(_ENDING):
+            return opened.tell() if opened.write(added) == len(added) else None
+    return None
+
+
+def _list_item(call: str) -> bytes:
+    return _encoded(f"\n{call}".replace("\n", "\n    "))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
 def as_text(value: object) -> str:
