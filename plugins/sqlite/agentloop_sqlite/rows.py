@@ -79,5 +79,5 @@ def upgrade(connection: sqlite3.Connection, conversation_id: str) -> None:
 
 def _checksum(entries: Iterable[Encoded], total: int) -> int:
     for kind, body in entries:
-        total = zlib.crc32(f"{kind}{body}".encode(), total)
+        total = zlib.crc32(body.encode(), zlib.crc32(kind.encode(), total))
     return total
