@@ -163,7 +163,8 @@ class ResponsesCodec(OpenAIStyleCodec):
         if message.role == "assistant":
             refuse_media(message)
             # Text goes first, since some servers take nothing between a call and its result.
-            items += [{"role": "assistant", "content": message.text}] if message.text else []
+            if message.text:  # llama-server needs the type
+                items.append({"type": "message", "role": "assistant", "content": message.text})
             for call in message.tool_calls:
                 items.append(
                     {

@@ -133,7 +133,8 @@ def test_reasoning_goes_to_no_other_model(agent, server, api):
     transcript = agent(api).run_result("Add.").transcript
     transcript.add_user_message("Again.")
     agent(api, model="another").converse(transcript)
-    assert history(server)[1:-1] == [{"role": "assistant", "content": "3"}]
+    kind = {"type": "message"} if api == "responses" else {}
+    assert history(server)[1:-1] == [{**kind, "role": "assistant", "content": "3"}]
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
