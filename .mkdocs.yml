@@ -51,6 +51,8 @@ nav:
       - guides/observability.md
       - guides/testing.md
       - guides/console.md
+      - guides/web.md
+      - guides/web-protocols.md
       - guides/temporal.md
       - examples.md
   - Providers:

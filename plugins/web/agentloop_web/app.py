@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -75,6 +76,7 @@ class ChatApp:
         self._recovery_seconds, self._shutdown_seconds = recovery_seconds, shutdown_seconds
         self._archive, self._runs = Archive(store, agent.name), Runs(agent)
         self._recovery = Recovery(self._archive, self._runs, deps_for and partial(_call, deps_for))
+        self._search: asyncio.Task[None] | None = None
         self._app = Starlette(
             routes=self._routes(),
             exception_handlers=http.EXCEPTION_HANDLERS,
@@ -84,6 +86,8 @@ class ChatApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve a request."""
+        if not self._runs.is_closing:
+            self._keep_searching()
         await self._app(scope, receive, send)
 
     @asynccontextmanager
@@ -93,12 +97,19 @@ class ChatApp:
         A mounted app's lifespan is not run for it, so pass this on: `FastAPI(lifespan=...)`.
         """
         self._runs.is_closing = False
-        search = asyncio.create_task(self._recovery.repeat(self._recovery_seconds))
+        search = self._keep_searching()
         try:
             yield
         finally:
             search.cancel()
             await self._runs.hand_over(self._shutdown_seconds)
+
+    def _keep_searching(self) -> asyncio.Task[None]:
+        """A request begins the search too, in case nobody runs the lifespan."""
+        if self._search is None or self._search.done():
+            searching = self._recovery.repeat(self._recovery_seconds)
+            self._search = asyncio.create_task(searching, context=Context())
+        return self._search
 
     def _routes(self) -> list[Route]:
         post = partial(Route, methods=["POST"])

@@ -5,7 +5,7 @@ and it makes no difference whether the run is here, on another server, or has mo
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
@@ -25,10 +25,13 @@ class Span:
     Attributes:
         start: The place of its first message, or the id of a prompt that may still be unread.
         last_prompt: It ends with the answer to this prompt. Without one, it ends with the run.
+        follows_history: The client is given all that comes before `start`, whose last calls may
+            still change.
     """
 
     start: int | str
     last_prompt: str | None = None
+    follows_history: bool = False
 
 
 class Writer(Protocol):
@@ -111,7 +114,18 @@ class Narrator:
         earlier = (messages[each] for each in reversed(range(place)))
         self._prompt = next((each for each in earlier if each.written_by_user), None)
         self._writer.begin(scene.transcript, place)
+        if self._span.follows_history:
+            self._watch_earlier_calls(scene.transcript, place)
         return True
+
+    def _watch_earlier_calls(self, transcript: Transcript, start: int) -> None:
+        place = (
+            start - 2 if start > 1 and transcript.messages[start - 1].tool_results else start - 1
+        )
+        if place >= 0 and transcript.messages[place].tool_calls:
+            self._last_reply = place, self._reply_id(place)
+            for item in view.work_of(transcript, *self._last_reply, paused=False):
+                self._told[item.id] = item.as_begun() if isinstance(item, Call) else item
 
     def _tell_stored(self, scene: Scene) -> None:
         self._tell_work(scene)
@@ -160,10 +174,8 @@ class Narrator:
             return
         work = list(view.work_of(scene.transcript, *self._last_reply, scene.ending == PAUSED))
         for item in work:
-            if isinstance(item, Call) and item.id not in self._told:
-                self._show(replace(item, status="running", output=""))
-            elif isinstance(item, SubAgentText) and item.id not in self._told:
-                self._show(item)
+            if item.id not in self._told:
+                self._show(item.as_begun() if isinstance(item, Call) else item)
         for number, call_id, data in scene.progress:
             call = self._told.get(call_id)
             if number > self._progress_number and isinstance(call, Call) and not call.has_ended:

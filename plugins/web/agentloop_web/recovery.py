@@ -26,8 +26,10 @@ class Recovery:
         self._passed_over: dict[str, datetime] = {}
 
     async def repeat(self, seconds: float | None) -> None:
-        """Search until cancelled. With None, never."""
-        while seconds is not None:
+        """Search until cancelled. With None, only wait for that."""
+        if seconds is None:
+            return await asyncio.Future()
+        while True:
             began, found = time.monotonic(), []
             try:
                 found = await self._archive.read(self._search)

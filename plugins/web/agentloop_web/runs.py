@@ -188,10 +188,7 @@ class Runs:
             async for event in stream:
                 self._live[id] = run  # a run that is refused has no events
                 run.follow(event)
-                # The run waits for us before each of these, so leaving here cuts nothing short.
-                if self.is_closing and isinstance(
-                    event, events.RequestPrepared | events.ToolStarted
-                ):
+                if self.is_closing and _is_between_steps(event, stream.transcript):
                     return
         run.end(stream.result.summary.status)
 
@@ -217,6 +214,7 @@ class Runs:
         id, failures = chat.conversation_id, 0
         while failures < MAX_FAILED_TRIES:
             if (run := self._live.get(id)) and run.accepted.done():
+                chat.turn_to(chat.revision)  # so that no stream keeps a transcript of its own
                 async for scene in self._watch_here(id, run):
                     yield scene
             try:
@@ -247,3 +245,9 @@ class Runs:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def _is_between_steps(event: events.Event, transcript: Transcript) -> bool:
+    """A run waits for its reader before a model call or a tool, so leaving cuts nothing short."""
+    is_waiting = isinstance(event, events.RequestPrepared | events.ToolStarted)
+    return is_waiting and not transcript.started_calls

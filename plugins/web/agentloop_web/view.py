@@ -4,7 +4,7 @@ The history and the live stream are both made from these, so that a reload chang
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic_core import to_json
@@ -84,6 +84,10 @@ class Call:
     def block(self) -> Block:
         """The call as a piece of its reply."""
         return _call_block(self.id, self.tool_name, self.arguments)
+
+    def as_begun(self) -> "Call":
+        """The call as it was first."""
+        return replace(self, status="running", output="")
 
 
 def encode(value: Any) -> str:

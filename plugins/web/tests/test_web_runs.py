@@ -2,11 +2,12 @@
 
 import asyncio
 
+import httpx
 import pytest
-from agentloop_web import User
+from agentloop_web import ChatApp, User
 from web_shop import calling, effects, script, shop_agent
 
-from agentloop import Agent, SpendLimit, current_call, tool
+from agentloop import Agent, LoopOptions, SpendLimit, current_call, tool
 from agentloop.testing import FakeClient, call
 
 pytestmark = pytest.mark.anyio
@@ -100,6 +101,19 @@ async def test_a_stream_follows_its_run_to_another_server(serving, tmp_path):
     assert effects(tmp_path) == ["pack a for Ada"]
 
 
+async def test_a_shutdown_cuts_no_tool_short_to_leave_before_the_next(serving, store, tmp_path):
+    calls = [calling("pack", item="a", wait="g"), calling("pack", item="b", seconds=0.2)]
+    replies = script([*calls, calling("pack", item="c")], ["."])
+    agent = shop_agent(tmp_path, store, loop_options=LoopOptions(parallel_tools=2))
+    async with serving(agent, shutdown_seconds=60) as browser:
+        (await browser.begin(replies, "g")).cancel()
+        await until(lambda: len(effects(tmp_path)) == 2)
+        (tmp_path / "g").touch()
+    (info,) = store.conversations(status="cancelled")
+    results = store.load(info.id).messages[-1].tool_results
+    assert [result.is_error for result in results] == [False] * len(effects(tmp_path))
+
+
 async def test_a_server_that_shuts_down_tells_its_streams(serving):
     async with serving() as browser:
         running = await browser.begin(SLOW, "g")
@@ -126,6 +140,16 @@ async def test_a_run_is_never_taken_up_without_its_deps(
         assert len(effects(tmp_path)) == is_taken_up
         await browser.get("/ai-sdk/chat/stream")
     assert effects(tmp_path) == [f"pack a for {'ADA' if deps_for else deps}"]
+
+
+async def test_an_app_whose_lifespan_nobody_runs_takes_runs_up_too(serving, store, tmp_path):
+    await leave_unfinished(serving)
+    (tmp_path / "g").touch()
+    app = ChatApp(shop_agent(tmp_path, store), identify=lambda request: None, deps_for=str.title)
+    await httpx.ASGITransport(app).handle_async_request(httpx.Request("GET", "http://127.0.0.1/"))
+    await until(lambda: store.conversations(status="completed"))
+    async with app.lifespan():
+        assert effects(tmp_path) == ["pack a for Ada"]
 
 
 async def test_a_stop_holds_for_a_run_that_no_server_has(serving, store, tmp_path):

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 from starlette.exceptions import HTTPException
 
 from agentloop import Result
-from agentloop.transcript import Transcript
+from agentloop.transcript import StopReason, Transcript
 from agentloop_web import view
 from agentloop_web.agui.writing import AGUIWriter
 from agentloop_web.narrator import Narrator, Span
@@ -78,16 +78,18 @@ class AGUIPost:
         self.submission.results[message.tool_call_id] = result
 
     def narrator(self, transcript: Transcript, known_before: int) -> Narrator:
-        """The story from the request's prompt, or else from the reply whose calls are pending."""
-        prompt, start = self.submission.prompt, known_before
-        if prompt and (place := view.place_of(transcript, prompt.id)) is not None:
-            start = place
+        """The story of the prompt's answer, or else of all that has happened since the request."""
+        prompt, messages = self.submission.prompt, transcript.messages
+        last_prompt = view.prompt_places(transcript)[-1:]
+        if prompt and last_prompt and messages[last_prompt[0]].id == prompt.id:
+            span = Span(last_prompt[0])
+        elif known_before and messages[known_before - 1].stop_reason is StopReason.PAUSED:
+            span = Span(known_before - 1)
         else:
-            for place in range(max(start - 2, 0), start):
-                if transcript.messages[place].tool_calls and place + 2 >= known_before:
-                    start = place
-        held = [each.get("id") for each in self._input.messages]
-        return Narrator(AGUIWriter(self._input.thread_id, self._input.run_id, held), Span(start))
+            span = Span(known_before, follows_history=True)
+        given = self._input
+        held = {m["id"]: m.get("role") for m in given.messages if isinstance(m.get("id"), str)}
+        return Narrator(AGUIWriter(given.thread_id, given.run_id, held), span)
 
 
 def _of_bounded_size(message: dict[str, Any]) -> dict[str, Any]:

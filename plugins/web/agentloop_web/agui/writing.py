@@ -21,13 +21,13 @@ _ENCODER = EventEncoder()
 
 
 class AGUIWriter:
-    """A `Writer`, for a client that holds the messages with the ids in `held`."""
+    """A `Writer`, for a client that holds the messages whose ids and roles are in `held`."""
 
-    def __init__(self, thread_id: str, run_id: str, held: list[Any]) -> None:
+    def __init__(self, thread_id: str, run_id: str, held: dict[str, Any]) -> None:
         self.output: list[str] = []
-        self._thread_id, self._run_id, self._held = thread_id, run_id, held
+        self._thread_id, self._run_id, self._held = thread_id, run_id, list(held)
         self._reply_id, self._first_place = "", 0
-        self._reasoning: list[str] = []
+        self._reasoning = {id: None for id, role in held.items() if role == "reasoning"}
         self._sub_agents: dict[SubAgent, bool] = {}  # whether each is still active
         self._send(ag.RunStartedEvent(thread_id=thread_id, run_id=run_id))
 
@@ -40,8 +40,8 @@ class AGUIWriter:
         messages = messages_of(transcript, place + at_prompt)
         ids = [message.id for message in messages]
         known = set(ids)
-        kept = [id for id in self._held if isinstance(id, str) and id in known]
-        self._replace_history(messages, reorder=kept != ids[: len(kept)] or not kept)
+        kept = [id for id in self._held if id in known]
+        self._replace_history(messages, reorder=kept != ids[: len(kept)])
 
     def begin_answer(self, transcript: Transcript, place: int) -> None:
         if place != self._first_place:
@@ -52,7 +52,10 @@ class AGUIWriter:
 
         It drops reasoning and activities only for a snapshot that has one of their kind.
         """
-        if reorder and self._held:
+        if not any(message.role == "reasoning" for message in messages):
+            # The client would keep its own, so that is emptied. A retry fills it again.
+            messages += [ag.ReasoningMessage(id=id, content="") for id in self._reasoning]
+        if reorder:
             one_of_each = {each.role: each for each in messages}
             kinds = [one_of_each[role] for role in ("reasoning", "activity") if role in one_of_each]
             stand_ins = [each.model_copy(update={"id": f"~{each.role}"}) for each in kinds]
@@ -60,7 +63,7 @@ class AGUIWriter:
         self._send(ag.MessagesSnapshotEvent(messages=messages))
 
     def begin_reply(self, id: str) -> None:
-        self._reply_id, self._reasoning = id, []
+        self._reply_id = id
 
     def open(self, block: Block) -> None:
         if block.kind == "call":
@@ -68,7 +71,7 @@ class AGUIWriter:
         elif block.kind == "text":
             self._send(ag.TextMessageStartEvent(message_id=self._reply_id, role="assistant"))
         else:
-            self._reasoning.append(block.id)
+            self._reasoning[block.id] = None
             self._send(ag.ReasoningStartEvent(message_id=block.id))
             self._send(ag.ReasoningMessageStartEvent(message_id=block.id))
 
@@ -97,11 +100,7 @@ class AGUIWriter:
     def take_back(self, transcript: Transcript, place: int, still_open: Sequence[Block]) -> None:
         for block in still_open:
             self.close(block)
-        messages = messages_of(transcript, place)
-        if not any(message.role == "reasoning" for message in messages):
-            # The client would keep its reasoning, so that is emptied. A retry fills it again.
-            messages += [ag.ReasoningMessage(id=id, content="") for id in self._reasoning]
-        self._replace_history(messages, reorder=False)
+        self._replace_history(messages_of(transcript, place), reorder=False)
 
     def show_call(self, call: Call, earlier: Call | None) -> None:
         owner = self._activate(call.agent)

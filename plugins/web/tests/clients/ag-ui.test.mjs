@@ -103,11 +103,13 @@ test("attachments", async () => {
 
 test("an approval, a denial, and a new message in place of either", async () => {
   const agent = tab();
-  const refund = script([calling("refund", { cents: 5000 })], [{ recite: true }]);
+  const refund = script([{ think: "Hm." }, calling("refund", { cents: 5000 })], [{ recite: true }]);
   await send(agent, refund);
   assert.deepEqual(agent.pendingInterrupts[0].metadata.arguments, { cents: 1000 });
   await assertSameAsHistory(agent);
   await decide(agent, { approved: true });
+  assert.equal(agent.messages[1].content, "Hm.");
+  assert.equal(told(agent, "TOOL_CALL_RESULT").length, 1);
   await send(agent, refund);
   await decide(agent, { approved: false, reason: "Once is enough." });
   assert.match(said(agent), /denied: Once is enough\.$/);
@@ -185,6 +187,20 @@ for (const [where, server] of Object.entries({ "the same server": HERE, another:
     await assertSameAsHistory(agent);
   });
 }
+
+test("a client that lost its connection in mid-thought connects again", async () => {
+  const [agent, gate] = [tab(), newName()];
+  const sent = send(agent, script([{ think: "Hm." }, "A", { gate }, "B"]));
+  await until(() => said(agent) === "A");
+  agent.abortRun();
+  await sent;
+  const before = told(agent, "TEXT_MESSAGE_CONTENT").length;
+  const resumed = agent.runAgent();
+  await until(() => told(agent, "TEXT_MESSAGE_CONTENT").length > before);
+  open(gate);
+  await resumed;
+  assert.deepEqual(contents(agent).slice(1), ["Hm.", "AB"]);
+});
 
 test("regenerate and edit, each sent twice", async () => {
   const agent = tab();
