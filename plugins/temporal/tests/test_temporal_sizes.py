@@ -4,7 +4,7 @@ import pytest
 from agentloop_temporal import logs
 from scenes import results
 
-from agentloop import Agent, hookimpl
+from agentloop import Agent, ApprovalRequired, Result, hookimpl, tool
 from agentloop.errors import TranscriptError
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import DocumentPart
@@ -53,6 +53,31 @@ async def test_long_prompts_and_replies_pass_too(fleet):
         await conversation.send([document])
         assert (await conversation.result()).text == "Same."
     assert [m.content for m in client.requests[1].messages[::2]] == [(document,)] * 2
+
+
+async def test_long_questions_decisions_and_sub_agents_results_pass_too(fleet):
+    long, seen = "x" * 2_500_000, []
+
+    class Guard:
+        @hookimpl
+        def before_prompt(self, message):
+            seen.append(len(message.text))
+
+        @hookimpl
+        def before_tool(self, call):
+            seen.append(len(call.arguments.get("task", "")))
+
+    inner = FakeClient(external := call("dump", size=1), "Read.")
+    helper = Agent([tool(dump, external=True)], client=inner, name="helper").as_tool("Help.")
+    client = FakeClient(call("helper", task=long), "Done.")
+    async with fleet.serving(Agent([helper], client=client, name="a", hooks=[Guard()])) as started:
+        conversation = await started.start("a", long)
+        with pytest.raises(ApprovalRequired):
+            await conversation.result()
+        await conversation.resume({external.id: Result(long)})
+        ((sub_agent,),) = (await conversation.result()).transcript.sub_agents.values()
+    assert seen[:3] == [len(long)] * 3
+    assert [each.content for each in results(sub_agent)] == [long]
 
 
 async def test_a_conversation_fills_to_its_limit_and_refuses_the_rest_clearly(fleet):
