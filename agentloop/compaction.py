@@ -143,12 +143,13 @@ def _saved_cut(notes: Json, messages: Sequence[Message]) -> _Cut:
 
 
 def _keep(request: ModelRequest, before: _Cut, cut: _Cut, notes: Json) -> ModelRequest:
+    tokens_before = request_tokens(_shortened(request, before))
     shortened = _shortened(request, cut)
     notes[COMPACTION_NOTE] = {
         "cut": cut._asdict() | {"longest": list(cut.longest)},
         "proof": _proof(request.messages, cut),
         "messages": len(request.messages),
-        "tokens": [request_tokens(_shortened(request, before)), request_tokens(shortened)],
+        "tokens": [tokens_before, request_tokens(shortened)],
     }
     return shortened
 
@@ -234,8 +235,8 @@ def _latest_task(messages: Sequence[Message]) -> list[Part]:
 
 
 @once_per_message
-def _last_head(first: Message) -> list[tuple[_Cut, tuple[Message, ...], tuple[Message, ...]]]:
-    """For the conversation that begins so: its last cut, the messages under it, and their form."""
+def _last_head(first: Message) -> list[tuple[object, tuple[Message, ...]]]:
+    """For the conversation that begins so: what was last shortened, and the result."""
     return []
 
 
@@ -245,11 +246,11 @@ def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
         return request
     messages, last = request.messages, _last_head(request.messages[0])
     end = max(cut.dropped, cut.cleared, *(place + 1 for place in _limits(cut)))
-    covered = messages[1:end]
-    head = next((head for *known, head in last if known == [cut, covered]), None)
+    source = cut.dropped, cut.cleared, cut.note, _limits(cut), messages[1:end]
+    head = next((head for known, head in last if known == source), None)
     if head is None:
         head = (*_opening(messages, cut), *_kept(messages[:end], cut))
-        last[:] = [(cut, covered, head)]
+        last[:] = [(source, head)]
     first = () if cut.dropped > 1 else messages[:1]
     return request.model_copy(update={"messages": (*first, *head, *messages[end:])})
 
