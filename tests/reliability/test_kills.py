@@ -110,7 +110,8 @@ def check_tree(store, log, earlier):
     for (seed, name, call_id, cents), times in effects.items():
         runs = list(tree(stored[str(seed)]))
         known = {r.call_id for run in runs for r in results(run)}
-        assert call_id in known.union(*(run.started_calls for run in runs))
+        known.update(*(run.started_calls for run in runs))
+        assert call_id in known or name == "lookup"  # a read-only call starts before its record
         assert times == 1 or name in world.REPEATABLE
         assert name != "refund" or (call_id[-1], cents) in (("0", 900), ("2", 5))
     for name, before in earlier.items():

@@ -4,6 +4,7 @@ The model's reply follows from its request alone, so two tries at one conversati
 """
 
 import json
+import logging
 import re
 import sys
 import zlib
@@ -303,6 +304,7 @@ def stored_script(seed):
 
 def main(store_path, log_path, *seeds):
     """Finish these conversations, for a test to kill at any moment."""
+    logging.getLogger("agentloop").setLevel(logging.ERROR)
     with SQLiteStore(store_path) as store, open(log_path, "a", buffering=1) as log:
         for seed in map(int, seeds):
             world = World(stored_script(seed))
