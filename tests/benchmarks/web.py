@@ -71,14 +71,15 @@ async def until_first_token(url, path, chat, *rest):
     return time.perf_counter() - began, reader, writer
 
 
-async def median_ms(url, path, chats):
+async def times_ms(url, path, chats):
+    """The first decile, which a busy machine disturbs least, and the median."""
     times = []
     for chat in chats:
         seconds, reader, writer = await until_first_token(url, path, chat, {"sleep": 0.02})
         await reader.read()
         writer.close()
-        times.append(seconds)
-    return 1000 * statistics.median(times)
+        times.append(1000 * seconds)
+    return statistics.quantiles(times, n=10)[0], statistics.median(times)
 
 
 def status_of(process, name):
@@ -91,15 +92,13 @@ async def measure(name, server):
         return [os.urandom(8).hex() for _ in range(count)]
 
     url = server.url
-    bare = await median_ms(url, "/bare", new_chats(REQUESTS))
-    print(f"{name}: the bare route's first token comes after {bare:.1f} ms")
+    bare = await times_ms(url, "/bare", new_chats(REQUESTS))
+    print(f"{name}, in ms as first decile / median. The bare route: {bare[0]:.1f} / {bare[1]:.1f}")
     for path in ("/ai-sdk", "/ag-ui"):
-        new = await median_ms(url, path, new_chats(REQUESTS))
-        await median_ms(url, path, (old := new_chats(1)) * 40)
-        long = await median_ms(url, path, old * 20)
-        print(
-            f"  {path} adds {new - bare:.1f} ms in a new chat, {long - bare:.1f} ms after 50 turns"
-        )
+        await times_ms(url, path, (old := new_chats(1)) * 35)
+        for case, chats in ("a new chat", new_chats(REQUESTS)), ("turns 36 to 65", old * 30):
+            decile, median = await times_ms(url, path, chats)
+            print(f"  {path}, {case}: adds {decile - bare[0]:.1f} / {median - bare[1]:.1f}")
     before = status_of(server.process, "VmRSS")
     streams = [
         await until_first_token(url, "/ai-sdk", chat, *[" word"] * 100, {"sleep": 500})

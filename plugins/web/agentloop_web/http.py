@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from agentloop.errors import Blocked, StoreError
@@ -38,7 +38,7 @@ async def read_post(request: Request, parse: Callable[[Any], Post]) -> Post:
         raise HTTPException(415, "The body must be application/json.")
     try:
         data = from_json(await request.body(), allow_inf_nan=False)
-    except ValueError:
+    except (ValueError, ClientDisconnect):
         raise HTTPException(400, "The body is not valid JSON.") from None
     try:
         return parse(data)

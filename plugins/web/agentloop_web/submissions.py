@@ -19,7 +19,7 @@ MAX_DECISIONS = 1000
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_DOCUMENT_TYPES = ("application/pdf", "text/plain", "text/markdown", "text/csv")
+_TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
 
 Piece = str | ImagePart | DocumentPart
 
@@ -83,19 +83,21 @@ def prompt_of(id: str, pieces: Sequence[Piece]) -> Message:
         raise HTTPException(400, "The message is empty.") from None
 
 
-def attachment(url: str, name: str | None) -> ImagePart | DocumentPart:
+def attachment(url: str, name: str | None) -> Piece:
     """The file in a data URL. Any other URL would have a provider fetch what a stranger chose."""
     header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise HTTPException(400, "An attachment must hold its data, in base64. Links are refused.")
     media_type = header.removeprefix("data:").partition(";")[0].lower()
-    if media_type not in (known := (*_IMAGE_TYPES, *_DOCUMENT_TYPES)):
+    if media_type not in (known := (*_IMAGE_TYPES, "application/pdf", *_TEXT_TYPES)):
         raise HTTPException(415, f"An attachment must be one of: {', '.join(known)}.")
     try:
-        is_sound = bool(base64.b64decode(data, validate=True))
+        content = base64.b64decode(data, validate=True)
     except ValueError:
-        is_sound = False
-    if not is_sound:
+        content = b""
+    if not content:
         raise HTTPException(400, "An attachment is empty, or is not valid base64.")
+    if media_type in _TEXT_TYPES:  # most providers take no document but a PDF
+        return f"[{name or 'A file'}]\n{content.decode(errors='replace')}\n"
     kind = ImagePart if media_type in _IMAGE_TYPES else DocumentPart
     return kind(media_type=media_type, data=data, name=name)

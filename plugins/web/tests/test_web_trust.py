@@ -203,6 +203,20 @@ async def test_a_bad_body_is_a_bad_request(browser, path, body):
     assert (await browser.client.post(path, content=body, headers=headers)).status_code == 400
 
 
+async def test_a_text_file_reaches_any_provider_as_text(browser):
+    file = {"type": "file", "filename": "a.csv", "url": "data:text/csv;base64,MSwy"}
+    response = await browser.post(user_message(text("See: "), file))
+    assert browser.said(response) == "Re: See: [a.csv]\n1,2\n"
+
+
+@pytest.mark.parametrize("properties", ["ours", {"trigger": ["click"]}])
+async def test_a_pages_own_forwarded_properties_are_ignored(browser, properties):
+    message = {"id": "m", "role": "user", "content": "Hi"}
+    body = {"threadId": "chat", "runId": "r", "messages": [message], "forwardedProps": properties}
+    await browser.client.post("/ag-ui", json=body, headers={"x-user": "ada"})
+    assert await browser.texts() == ["Hi", "Re: Hi"]
+
+
 async def test_text_cannot_forge_an_event(browser):
     words = 'a\n\ndata: {"type":"error"}\n\n\r\x00\u2028'
     response = await browser.send(words)

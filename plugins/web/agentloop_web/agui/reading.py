@@ -1,6 +1,6 @@
 """Reads a `RunAgentInput`. Its tools, context, state and earlier messages are left unread."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from ag_ui import core as ag
 from pydantic import BaseModel, ConfigDict, FailFast, Field
@@ -27,17 +27,13 @@ class _Model(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
 
 
-class _Properties(_Model):
-    trigger: Literal["edit", "regenerate"] | None = None
-
-
 class _Input(_Model):
     """The official model would validate all of the history, which takes long for a bad one."""
 
     thread_id: str
     run_id: Annotated[str, Field(max_length=256)]
     messages: Annotated[list[dict[str, Any]], FailFast()]
-    forwarded_props: _Properties | None = None
+    forwarded_props: Any = None
     resume: Annotated[list[ag.ResumeEntry], Field(max_length=MAX_DECISIONS)] | None = None
 
 
@@ -51,7 +47,9 @@ class AGUIPost:
 
     def __init__(self, data: Any) -> None:
         self._input = given = _Input.model_validate(data)
-        rewrite = given.forwarded_props.trigger if given.forwarded_props else None
+        properties = given.forwarded_props  # the page's own, and of any shape
+        trigger = properties.get("trigger") if isinstance(properties, dict) else None
+        rewrite = trigger if trigger in ("edit", "regenerate") else None
         self.submission = submission = Submission(given.thread_id, None, rewrite, given.run_id)
         if given.messages and given.messages[-1].get("role") == "user":
             message = ag.UserMessage.model_validate(_of_bounded_size(given.messages[-1]))
