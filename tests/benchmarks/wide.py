@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 
 from publish import SPEED_PAGE, replace_figures
@@ -47,6 +48,15 @@ def help_command():
     )
 
 
+def memory_of_a_result():
+    with JOBS["result_megabytes"][1](100) as work:
+        tracemalloc.start()
+        work(MODES[0])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return f"At its peak, a run allocates {peak / 1e6:.0f} MB beside a result of 100 MB."
+
+
 def report_lines(names):
     yield f"| job | size | {' | '.join(map(str, MODES))} | growth |\n|---{'|--:' * 6}|"
     for name in names:
@@ -57,7 +67,7 @@ def report_lines(names):
         growth = max(large / small for small, large in pairs)
         label = name.replace("_", " ")
         yield f"| {label} | {usual:,} / {10 * usual:,} | {' | '.join(cells)} | {growth:.1f}x |"
-    yield f"\n{help_command()}"
+    yield f"\n{memory_of_a_result()} {help_command()}"
 
 
 def main():

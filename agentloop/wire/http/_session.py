@@ -109,7 +109,7 @@ class Exchange:
     def __init__(self, session: Session, transport: Transport, call: Call) -> None:
         self._session, self.transport, self._deadline = session, transport, call.deadline
         self._accepted = call.state(session, _AcceptedWork)
-        self._sent: list[HttpRequest | httpx.Request] = []
+        self._sent: list[tuple[Mapping[str, str], object]] = []
         self._minted: list[str] = []
         self._interrupted = False
         self.heard_at = time.monotonic()
@@ -117,13 +117,17 @@ class Exchange:
     def secrets(self) -> Iterator[str]:
         """Every credential that was sent, whoever added it."""
         yield from (*self.transport.secrets, *self._minted)
-        for request in self._sent:
-            yield from credentials_in(request.headers)
+        for headers, url in self._sent:
+            yield from credentials_in(headers)
             # A key in a query goes by many names, such as `code` and `sig`.
-            for field in urlsplit(str(request.url)).query.split("&"):
+            for field in urlsplit(str(url)).query.split("&"):
                 name, _, value = field.rpartition("=")
                 if not name.lower().endswith("version"):
                     yield from (value, unquote_plus(value))
+
+    def _remember(self, request: HttpRequest | httpx.Request) -> None:
+        """Not the body: it refers back to us, and the cycle would keep it until a collection."""
+        self._sent.append((request.headers, request.url))
 
     def interrupt(self) -> None:
         """Nobody waits for the response any longer."""
@@ -159,7 +163,7 @@ class Exchange:
         raise _bad_redirect(f"The server redirected {hop + 1} times.", response)
 
     async def _send_once(self, request: HttpRequest) -> HttpResponse:
-        self._sent.append(request)
+        self._remember(request)
         if self._session.credentials:
             added = await self._credentials(self._session.credentials, request)
             self._minted += [word for value in added.values() for word in value.split()[-1:]]
@@ -171,7 +175,7 @@ class Exchange:
             raise
         except Exception as error:
             raise self._explain(error) from None
-        self._sent.append(response.request)
+        self._remember(response.request)
         self.heard_at = time.monotonic()
         return HttpResponse(response, self.transport.is_async, self._on_bytes, self._explain)
 
@@ -206,7 +210,7 @@ class Exchange:
     def _explain(self, error: Exception) -> ProviderError:
         for cause in chain_of(error):
             with suppress(AttributeError, RuntimeError):  # httpx's, for an error with no request
-                self._sent.append(cause.request)  # type: ignore[attr-defined]
+                self._remember(cause.request)  # type: ignore[attr-defined]
         return network_error(error, self._session.url.host, self.transport.proxy)
 
     def _redirected(self, request: HttpRequest, response: HttpResponse) -> HttpRequest:

@@ -273,7 +273,7 @@ def rounds_with_compaction(size):
         return chat_reply(wanted, usage=usage)(request)
 
     numbers = count()
-    with scripted(answer) as url, agent_at(url, hooks=[Compaction(100_000)]) as agent:
+    with scripted(answer) as url, agent_at(url, hooks=[Compaction(20_000)]) as agent:
         yield expecting("done", agent, "Go")
 
 
