@@ -66,6 +66,7 @@ nav:
       - guides/compatible.md
       - guides/local.md
       - write-a-provider.md
+      - compatibility.md
   - Reference:
       - reference/api.md
       - reference/hooks.md

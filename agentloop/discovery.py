@@ -1,16 +1,22 @@
-"""Finds plugins through entry points. Only the entry that is asked for gets imported."""
+"""Finds plugins through entry points. Only the entry that is asked for gets imported.
+
+A package names the versions of the core that it works with as entry points in the group
+`agentloop.core`. A requirement cannot do that job, since pip would look for the core on a registry,
+where the name is not ours.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from importlib_metadata import EntryPoint, entry_points
+from importlib_metadata import EntryPoint, entry_points, version
 
 from agentloop.errors import ConfigurationError
 
 Kind = Literal["providers", "hosted_tools", "hooks", "stores"]
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
+CORE = "agentloop-core"
 INSTALL_HINT = (
     "Each is a package of its own: repeat the pip install of agentloop with its extra in brackets, "
     'as in ".[NAME]" or ".[all]".'
@@ -100,10 +106,40 @@ def load(kind: Kind, name: str) -> Any:
         raise ConfigurationError(
             f"{owners} both provide the {noun} {name!r}. Say which you mean: {choices}."
         )
+    return _import(matches[0], noun)
+
+
+def _import(entry: EntryPoint, noun: str) -> Any:
+    plugin = f"The {noun} {entry.name!r} from {distribution(entry)}"
+    declared = entry.dist.entry_points.select(group="agentloop.core").names if entry.dist else ()
+    if declared and not any(_accepts(each, version(CORE)) for each in declared):
+        raise ConfigurationError(
+            f"{plugin} works with {CORE} {' or '.join(sorted(declared))}, but {version(CORE)} is "
+            "installed. Install versions of the two that match."
+        )
     try:
-        return matches[0].load()
+        return entry.load()
     except Exception as error:
         raise ConfigurationError(
-            f"The {noun} {matches[0].name!r} from {distribution(matches[0])} failed to load: "
-            f"{type(error).__name__}: {error}"
+            f"{plugin} failed to load: {type(error).__name__}: {error} ({_core_versions(entry)})"
         ) from error
+
+
+def _accepts(declared: str, core: str) -> bool:
+    """Both "0.2" and "0.2.1" accept the later versions of the series 0.2, and no others."""
+    lowest, running = _release(declared), _release(core)
+    return lowest[:2] == running[:2] and lowest <= running
+
+
+def _release(text: str) -> list[int]:
+    """The numbers that a version begins with."""
+    found = re.match(r"\d+(\.\d+)*", text)
+    return [int(number) for number in found[0].split(".")] if found else []
+
+
+def _core_versions(entry: EntryPoint) -> str:
+    """The running core, and any other that the package pins, as those written for 0.1.0 do."""
+    requirements = (entry.dist.requires if entry.dist else None) or ()
+    pins = {each.partition("==")[2] for each in requirements if each.startswith(f"{CORE}==")}
+    others = [f", but written for {pin}" for pin in sorted(pins - {version(CORE)})]
+    return f"on {CORE} {version(CORE)}{''.join(others)}"

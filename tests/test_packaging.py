@@ -1,6 +1,8 @@
 """Installs the project as users do: with plain pip, into new environments, outside the checkout."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -9,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from agentloop_console.scaffold import TEMPLATES
 from agentloop_openai.testing import chat_reply
 from scenes import chat_env
 
@@ -30,6 +33,12 @@ def add(a: int, b: int) -> int:
 
 with Agent.from_env(os.environ, [add]) as agent:
     print(agent.run("2+3?"))
+"""
+SCAFFOLD = """
+import sys
+from agentloop_console.scaffold import new_plugin
+
+new_plugin(kind=sys.argv[1], name=sys.argv[2])
 """
 
 
@@ -112,3 +121,57 @@ def test_everything_installs_from_the_wheels(built, tmp_path, server):
     check_agent(scripts, server)
     listing = run(scripts / "agentloop", "plugins", env={"HOME": os.fspath(tmp_path)}, cwd=tmp_path)
     assert all(name in listing for name in ("anthropic", "modal", "web_search", "otel", "jsonl"))
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    """A package of each kind, written by an agentloop that was installed from a git URL."""
+    folder = tmp_path_factory.mktemp("author")
+    scripts = environment(folder, f"agentloop-core[console] @ git+file://localhost{ROOT}")
+    for kind in TEMPLATES:
+        run(scripts / "python", "-c", SCAFFOLD, kind, f"my-{kind}", cwd=folder)
+    return {kind: folder / f"agentloop-my-{kind}" for kind in TEMPLATES}
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_generated_package_installs_with_one_command_and_passes_its_tests(
+    generated, kind, tmp_path
+):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    scripts, package = tmp_path / "venv/bin", generated[kind]
+    [command] = re.findall(r"^pip install .*", (package / "README.md").read_text(), re.MULTILINE)
+    env = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
+    run("sh", "-c", command, cwd=package, env=env)
+    assert " passed" in run(scripts / "pytest", "-q", "-W", "error", cwd=package)
+
+
+def core_numbered(version, folder):
+    """The source of this core, under another version."""
+    shutil.copytree(ROOT / "agentloop", folder / "agentloop")
+    (folder / "plugins").mkdir()
+    for name in "README.md", "plugins/hatch_build.py":
+        shutil.copy(ROOT / name, folder / name)
+    project = (ROOT / "pyproject.toml").read_text()
+    (folder / "pyproject.toml").write_text(project.replace(VERSION, version))
+    return folder
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(900)
+def test_generated_packages_work_with_the_next_patch_and_are_refused_by_the_next_series(
+    generated, tmp_path, server
+):
+    major, minor, patch = map(int, VERSION.partition("+")[0].split("."))
+    next_patch, next_series = f"{major}.{minor}.{patch + 1}+git", f"{major}.{minor + 1}.0+git"
+    scripts = environment(tmp_path, core_numbered(next_patch, tmp_path / "a"), *generated.values())
+    env = {"MY_PROVIDER_BASE_URL": server.url, "MY_PROVIDER_API_KEY": "k", "MY_PROVIDER_MODEL": "m"}
+    server.add(chat_reply("Five."))
+    assert run(scripts / "python", "-c", PROGRAM, env=env, cwd=scripts) == "Five.\n"
+
+    run(scripts / "pip", "install", core_numbered(next_series, tmp_path / "b"))
+    command = [scripts / "python", "-c", PROGRAM]
+    refused = subprocess.run(command, env=env, cwd=scripts, capture_output=True, text=True)
+    assert f"works with agentloop-core {major}.{minor}, but {next_series} is" in refused.stderr
+    assert len(server.requests) == 1

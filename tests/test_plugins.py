@@ -1,12 +1,14 @@
 """Third-party packages, installed by pip and found through their entry points."""
 
+import re
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 
 import pytest
 
-from agentloop import Agent
+from agentloop import Agent, discovery
 from agentloop.errors import ConfigurationError
 
 PARROT = """
@@ -106,6 +108,69 @@ def test_a_name_that_two_packages_offer_is_chosen_with_its_package(installed, ca
     agent = Agent.from_env(ENV, model="twin@Acme_Parrot:grey@2", hooks=["shout@acme-parrot"])
     assert agent.run("Polly!") == "Polly!"
     assert capsys.readouterr().out == "heard completed\n"
+
+
+def write_distribution(site, name, release, entry_points="", metadata=""):
+    info = site / f"{name.replace('-', '_')}-{release}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {release}\n{metadata}")
+    (info / "entry_points.txt").write_text(entry_points)
+
+
+@pytest.fixture
+def load_on_core(tmp_path, monkeypatch):
+    """Loads a hook whose package declares these versions, on a core of that version."""
+
+    def load(core, declared, target):
+        lines = ["[agentloop.hooks]", f"meter = {target}", "[agentloop.core]"]
+        lines += [f"{each} = acme_meter" for each in declared]
+        write_distribution(tmp_path, "acme-meter", "1.4", "\n".join(lines))
+        write_distribution(tmp_path, "agentloop-core", core)
+        monkeypatch.syspath_prepend(tmp_path)
+        return discovery.load("hooks", "meter")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("core", "declared"),
+    [
+        ("0.2.0+git", ["0.2"]),
+        ("0.2.1rc1", ["0.2"]),
+        ("0.2.10", ["0.2.9"]),
+        ("0.3.0", ["0.2", "0.3"]),
+        ("0.3.0", []),
+    ],
+)
+def test_a_plugin_loads_on_a_core_that_it_does_not_exclude(load_on_core, core, declared):
+    assert load_on_core(core, declared, "textwrap:dedent") is textwrap.dedent
+
+
+@pytest.mark.parametrize(
+    ("core", "declared"),
+    [
+        ("0.3.0+git", ["0.1", "0.2"]),
+        ("0.2.0+git", ["0.3"]),
+        ("0.20.0", ["0.2"]),
+        ("0.2.0+git", ["0.2.1"]),
+        ("0.2.0", ["0"]),
+        ("0.2.0", ["latest"]),
+    ],
+)
+def test_a_plugin_for_another_core_is_refused_before_it_is_imported(load_on_core, core, declared):
+    sentence = f"acme-meter 1.4 works with agentloop-core {' or '.join(declared)}, but {core} is"
+    with pytest.raises(ConfigurationError, match=re.escape(sentence)):
+        load_on_core(core, declared, "no_such_module:Meter")
+
+
+def test_a_plugin_that_pins_an_old_core_and_fails_names_both_versions(tmp_path, monkeypatch):
+    entry = "[agentloop.hooks]\nmeter = agentloop.loop:Gone"
+    pin = "Requires-Dist: agentloop-core==0.1.0+git"
+    write_distribution(tmp_path, "acme-meter", "1.4", entry, pin)
+    monkeypatch.syspath_prepend(tmp_path)
+    versions = f"(on agentloop-core {version('agentloop-core')}, but written for 0.1.0+git)"
+    with pytest.raises(ConfigurationError, match=f"1.4 failed to load: .*{re.escape(versions)}"):
+        discovery.load("hooks", "meter")
 
 
 def test_nothing_is_imported_or_started_until_it_is_used():
