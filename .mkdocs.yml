@@ -15,16 +15,6 @@ markdown_extensions:
   - toc: { permalink: true }
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
-            heading_level: 3
-            members_order: source
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
 nav:
   - Quickstart: index.md
   - Guides:

@@ -1,5 +1,6 @@
 """Installs the project as users do: with plain pip, into new environments, outside the checkout."""
 
+import ast
 import os
 import re
 import shutil
@@ -79,6 +80,29 @@ def test_each_extra_brings_every_plugin_that_its_plugins_need():
         needs = [each for name in included for each in PLUGINS[name]["dependencies"]]
         ours = {n.partition("=")[0].removeprefix("agentloop-") for n in needs if "agentloop" in n}
         assert ours <= included | {"core"}
+
+
+def modules_imported_by(source):
+    for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                path = ROOT / name.replace(".", "/")
+                if name.islower() and (path.is_dir() or path.with_suffix(".py").exists()):
+                    yield name
+
+
+@pytest.mark.parametrize("name", PLUGINS)
+def test_a_plugin_imports_only_those_modules_of_the_core_that_the_reference_names(name):
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
+    package = ROOT / "plugins" / name / f"agentloop_{name}"
+    sources = [*package.rglob("*.py"), *package.rglob("*.py.in")]
+    imported = {module for source in sources for module in modules_imported_by(source)}
+    from_core = {module for module in imported if module.partition(".")[0] == "agentloop"}
+    assert from_core
+    assert from_core <= set(re.findall(r"^### `(.+)`$", page, re.MULTILINE))
 
 
 @pytest.mark.packaging
