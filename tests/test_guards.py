@@ -9,7 +9,7 @@ import pytest
 from agentloop_openai.testing import chat_reply
 from agentloop_sqlite import SQLiteStore
 from pydantic import AfterValidator, BaseModel, SecretStr
-from scenes import Summaries, add, chat_agent, chat_env, hook, pause, results, saved
+from scenes import Summaries, add, chat_agent, chat_env, hook, pause, reply, results, saved
 
 from agentloop import (
     Agent,
@@ -24,6 +24,7 @@ from agentloop import (
 )
 from agentloop.errors import Blocked, ConfigurationError, LoopBudgetExceeded
 from agentloop.eventlog import JsonLinesLog
+from agentloop.provider import StopReason
 from agentloop.testing import FakeClient, Recorder, Replay, call
 from agentloop.transcript import Message, TextPart
 
@@ -304,3 +305,13 @@ def test_a_guard_that_runs_into_the_deadline_has_blocked_nothing(mode):
     hooks = [hook(after_response=after_response)]
     with pytest.raises(LoopBudgetExceeded):
         mode.run(Agent(client=FakeClient("Hello."), hooks=hooks, deadline_seconds=0.1))
+
+
+def test_a_secret_that_spans_a_paused_turn_and_its_continuation_is_seen_whole(mode):
+    def after_response(response):
+        text = response.text.replace(CANARY, "[ssn]")
+        return response.model_copy(update={"content": (TextPart(text=text),)})
+
+    client = FakeClient(reply(f"It is {CANARY[:3]}", stop=StopReason.PAUSED), f"{CANARY[3:]}.")
+    result = mode.run(Agent(client=client, hooks=[hook(after_response=after_response)]))
+    assert result.text == "It is 123[ssn]."

@@ -327,3 +327,11 @@ def test_the_items_of_an_async_iterator_are_a_result(mode):
 
     transcript = mode.run(Agent([rows], client=FakeClient(call("rows"), "Done."))).transcript
     assert results(transcript)[0].content == "[1,2]"
+
+
+def test_a_refusal_that_reports_no_usage_does_not_end_a_limited_conversation(mode):
+    client = FakeClient(reply("No.", stop=StopReason.REFUSAL, usage=Usage()), "Yes.")
+    agent = Agent(client=client, spend_limit=SpendLimit(tokens=100, per="conversation"))
+    transcript = mode.run(agent).transcript
+    transcript.add_user_message("Something else.")
+    assert mode.run(agent, transcript).text == "Yes."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from agentloop import events
 from agentloop._local.deciding import Notebook, decide, in_scope
 from agentloop._local.family import Family, LocalScope
-from agentloop._local.screening import screened, screened_as_result
+from agentloop._local.screening import screened, screened_as_result, screened_whole
 from agentloop._local.setup import Setup
 from agentloop._local.storing import in_store
 from agentloop._local.tool_job import LocalToolJob
@@ -286,7 +286,8 @@ class LocalRuntime:
     async def _guard_reply(
         self, request: ModelRequest, reply: ModelResponse
     ) -> ModelResponse | Deny:
-        verdict = await self.decide(AfterResponse(reply))
+        last = self._journal.transcript.messages[-1]
+        verdict = await screened_whole(reply, last, lambda whole: self.decide(AfterResponse(whole)))
         if (above := self.family.above) and above.scope.delegates and not isinstance(verdict, Deny):
             return await screened_as_result(verdict, request, above, self._waiter)
         return verdict

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from os.path import commonprefix
 
 from agentloop import events
 from agentloop._local.deciding import decide
@@ -12,7 +13,7 @@ from agentloop.errors import Blocked
 from agentloop.hooks import AfterTool
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.tools import result_of
-from agentloop.transcript import TextPart
+from agentloop.transcript import Message, StopReason, TextPart
 from agentloop.waiting import Waiter
 
 Guards = Callable[[ModelResponse], Awaitable[ModelResponse | Deny]]
@@ -45,6 +46,21 @@ async def screened(client: Client, request: ModelRequest, call: Call, guards: Gu
             elif isinstance(step, events.Delta):
                 continue
             yield step
+
+
+async def screened_whole(
+    reply: ModelResponse, last: Message, guards: Guards
+) -> ModelResponse | Deny:
+    """Guards see a paused turn's continuation with what came before, as a secret may span both."""
+    if last.stop_reason is not StopReason.PAUSED:
+        return await guards(reply)
+    whole = reply.model_copy(update={"content": last.content + reply.content, "origin": None})
+    kept = await guards(whole)
+    if isinstance(kept, Deny) or kept.content == whole.content:
+        return kept if isinstance(kept, Deny) else reply
+    text = kept.text[len(commonprefix([last.text, kept.text])) :]
+    content = (TextPart(text=text), *kept.tool_calls)
+    return reply.model_copy(update={"content": content, "origin": None})
 
 
 async def screened_as_result(

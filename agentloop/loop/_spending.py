@@ -33,25 +33,27 @@ class SpendLimit(Record):
 
 
 class _Total(NamedTuple):
-    """The charges from `start` up to `end`, with any model that had no price or gave no usage."""
+    """The charges from `start` up to `end`, with any model among them that had no price."""
 
     start: int = 0
     end: int = 0
     tokens: int = 0
     usd: float = 0.0
     unpriced: str | None = None
-    uncounted: str | None = None
 
     def plus(self, charge: Charge) -> "_Total":
-        model, tokens = f"{charge.provider}:{charge.model}", charge.usage.total_tokens
+        tokens = charge.usage.total_tokens
         return _Total(
             self.start,
             self.end + 1,
             self.tokens + tokens,
             self.usd + (charge.usd or 0.0),
-            model if charge.usd is None else self.unpriced,
-            self.uncounted if tokens else model,
+            _model_of(charge) if tokens and charge.usd is None else self.unpriced,
         )
+
+
+def _model_of(charge: Charge) -> str:
+    return f"{charge.provider}:{charge.model}"
 
 
 class Ledger:
@@ -83,9 +85,11 @@ class Ledger:
         if (limit := self.limit) is None:
             return None
         total = self._count(0 if limit.per == "conversation" else self._transcript.budget_start)
-        if total.uncounted and (limit.tokens or (limit.usd and total.unpriced)):
-            message = f"{total.uncounted} reported no usage, so the spend limit cannot be kept."
-            return ConfigurationError(message)
+        # Only since the last prompt: a refusal that reports nothing must not end a conversation.
+        for last in self._transcript.charges[max(total.end - 1, self._transcript.budget_start) :]:
+            if not last.usage.total_tokens and (limit.tokens or (limit.usd and last.usd is None)):
+                message = f"{_model_of(last)} reported no usage, so the spend limit cannot be kept."
+                return ConfigurationError(message)
         if limit.usd and total.unpriced:
             return ConfigurationError(NO_PRICE.format(total.unpriced))
         if limit.tokens and total.tokens >= limit.tokens:
