@@ -35,12 +35,6 @@ def add(a: int, b: int) -> int:
 with Agent.from_env(os.environ, [add]) as agent:
     print(agent.run("2+3?"))
 """
-SCAFFOLD = """
-import sys
-from agentloop_console.scaffold import new_plugin
-
-new_plugin(kind=sys.argv[1], name=sys.argv[2])
-"""
 
 
 def run(*command, **options):
@@ -153,7 +147,7 @@ def generated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("author")
     scripts = environment(folder, f"agentloop-core[console] @ git+file://localhost{ROOT}")
     for kind in TEMPLATES:
-        run(scripts / "python", "-c", SCAFFOLD, kind, f"my-{kind}", cwd=folder)
+        run(scripts / "agentloop", "new-plugin", kind, f"my-{kind}", cwd=folder)
     return {kind: folder / f"agentloop-my-{kind}" for kind in TEMPLATES}
 
 

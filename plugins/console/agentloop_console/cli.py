@@ -306,4 +306,15 @@ def new_provider(**options: Any) -> None:
 
     It goes in a new folder, agentloop-NAME.
     """
-    _run_command("scaffold", "new_provider", options)
+    _run_command("scaffold", "new_plugin", {"kind": "provider", **options})
+
+
+@main.command()
+@click.argument("kind", type=click.Choice(["provider", "hosted-tool", "observer", "store"]))
+@click.argument("name")
+def new_plugin(**options: Any) -> None:
+    """Write a plugin of any kind to start from.
+
+    It goes in a new folder, agentloop-NAME.
+    """
+    _run_command("scaffold", "new_plugin", options)

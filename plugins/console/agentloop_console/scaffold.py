@@ -32,11 +32,6 @@ TEMPLATES = {
 }
 
 
-def new_provider(*, name: str) -> None:
-    """Write a provider's package."""
-    new_plugin(kind="provider", name=name)
-
-
 def new_plugin(*, kind: str, name: str) -> None:
     """Write a package of one of the kinds in `TEMPLATES`."""
     name = name.strip().lower().replace("_", "-").removeprefix("agentloop-")

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from agentloop_console.scaffold import TEMPLATES, new_plugin
+from agentloop_console.scaffold import TEMPLATES
 from agentloop_openai.testing import chat_reply
 
 from agentloop.testing import call
@@ -35,8 +35,8 @@ def test_a_bad_or_taken_name_writes_nothing(agentloop, name):
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
-def test_a_package_is_tidy_has_its_own_name_and_requires_none_of_ours(kind):
-    new_plugin(kind=kind, name="Big_Cloud")
+def test_a_package_is_tidy_has_its_own_name_and_requires_none_of_ours(agentloop, kind):
+    assert agentloop("new-plugin", kind, "Big_Cloud").code == 0
     package = Path("agentloop-big-cloud")
     text = "".join(file.read_text() for file in package.rglob("*.*"))
     assert not [word for word in ("acme", "plugin_", "core_") if word in text.lower()]
@@ -78,8 +78,8 @@ def test_the_install_command_takes_the_core_from_where_it_came(
 
 @pytest.mark.packaging
 def test_a_new_provider_and_observer_serve_the_command(agentloop, server, tmp_path):
-    new_plugin(kind="provider", name="big-cloud")
-    new_plugin(kind="observer", name="meter")
+    assert agentloop("new-provider", "big-cloud").code == 0
+    assert agentloop("new-plugin", "observer", "meter").code == 0
     offline = "--isolated", "--no-index", "--no-build-isolation"
     site = str(tmp_path / "site")
     python("pip", "install", *offline, "--target", site, *Path.cwd().glob("agentloop-*"))
