@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from agentloop import events
 from agentloop._local.deciding import decide
@@ -58,7 +59,7 @@ async def screened_whole(
     kept = await guards(whole)
     if isinstance(kept, Deny) or kept.content == whole.content:
         return kept if isinstance(kept, Deny) else reply
-    text = kept.text[len(commonprefix([last.text, kept.text])) :]
+    text = kept.text[sum(takewhile(bool, map(eq, last.text, kept.text))) :]
     content = (TextPart(text=text), *kept.tool_calls)
     return reply.model_copy(update={"content": content, "origin": None})
 
