@@ -17,6 +17,8 @@ from agentloop.provider import ModelRequest
 from agentloop.record import Json, Record
 from agentloop.transcript import Charge, Message, Transcript, checksum
 
+__all__ = ["CacheWatch"]
+
 NOTE = "cache_watch"
 # Some models cache nothing shorter.
 MIN_TOKENS = 4096

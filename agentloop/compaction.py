@@ -18,6 +18,8 @@ from agentloop.provider import ModelRequest
 from agentloop.record import Json
 from agentloop.transcript import Message, Part, TextPart, Transcript, checksum
 
+__all__ = ["Compaction"]
+
 OVERFLOW_NOTE = "overflowed"
 MIN_CUT = 500
 CLEARED = "[The call finished. Its result was removed to save room.]"

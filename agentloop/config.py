@@ -12,6 +12,8 @@ from agentloop.errors import ConfigurationError, check_types
 from agentloop.retry import Retrying
 from agentloop.secret import Secret
 
+__all__ = ["Settings", "build_client"]
+
 _PADDING = " \t\r\n\ufeff\u200b\u00a0"
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 

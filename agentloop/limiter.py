@@ -17,6 +17,8 @@ from agentloop.provider import LLMClient, ModelRequest, ModelResponse
 from agentloop.retry import MAX_RETRY_AFTER_SECONDS
 from agentloop.waiting import Waiter
 
+__all__ = ["Limiter"]
+
 MINUTE = 60.0
 PAUSE_SECONDS = 1.0
 

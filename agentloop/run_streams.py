@@ -20,6 +20,8 @@ from agentloop.summary import ConversationResult, ConversationSummary, Output
 from agentloop.transcript import Prompt, Transcript
 from agentloop.waiting import AsyncioWaiter, AsyncStream, BlockingWaiter, Flow, Job, Stream, drive
 
+__all__ = ["AsyncRunStream", "RunStream"]
+
 TAKEOVER_SECONDS = 0.1
 
 

@@ -12,6 +12,8 @@ from agentloop.errors import AgentLoopError
 from agentloop.summary import ConversationContext
 from agentloop.transcript import ToolCallPart
 
+__all__ = ["Scope", "current_call"]
+
 
 class Scope(Protocol):
     """A running tool call, or a running deciding hook.

@@ -18,6 +18,7 @@ from platformdirs import user_data_path
 
 from agentloop.errors import ConfigurationError
 from agentloop.store import ConversationInfo, open_store
+from agentloop.store.database import DatabaseStore
 from agentloop_console.options import AgentOptions
 
 PAGE_SIZE = 1000
@@ -57,6 +58,11 @@ class Archive:
         self._home = data_folder()
         own = os.path.realpath(self._home / "conversations.db")
         self.store = open_store(path_or_url or own)
+        if not isinstance(self.store, DatabaseStore):
+            raise ConfigurationError(
+                f"The command lists and loads conversations, which {type(self.store).__name__} "
+                "cannot: it must be an agentloop.store.database.DatabaseStore."
+            )
         self.location = None if self.store.location == own else self.store.location
         self.option = self.location and (_without_password(path_or_url or "") or self.location)
 
