@@ -8,10 +8,13 @@ import sys
 import threading
 
 import pytest
+from agentloop_openai.testing import chat_reply
 from scenes import chat_env
+from waits import wait_until
 
-from agentloop import errors
+from agentloop import Agent, errors
 from agentloop.testing import Reply
+from agentloop.wire import HttpRequest
 
 PROGRAM = """
 import asyncio, gc, os, sys, threading, time
@@ -151,3 +154,19 @@ def test_a_call_past_its_deadline_closes_its_connection(each_transport, mode):
     with pytest.raises(errors.LoopBudgetExceeded):
         mode.run(each_transport.agent(deadline_seconds=0.3, env={"LLM_MAX_ATTEMPTS": "1"}))
     each_transport.wait_until(lambda: not each_transport.server.open_connections)
+
+
+def test_a_requests_body_is_freed_without_the_cycle_collector(server, mode):
+    server.add(chat_reply("Hi."))
+    gc.collect()
+    gc.disable()
+    try:
+        with Agent.from_env(chat_env(server)) as agent:
+            mode.run(agent, "An unmistakable prompt.")
+        wait_until(lambda: not any(map(holds_the_prompt, gc.get_objects())))
+    finally:
+        gc.enable()
+
+
+def holds_the_prompt(each):
+    return type(each) is HttpRequest and b"unmistakable" in each.body

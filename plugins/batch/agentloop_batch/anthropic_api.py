@@ -42,7 +42,7 @@ class AnthropicBatches(BatchApi):
             auth_token=self._key,
             base_url=url._replace(path=url.path.removesuffix("/v1/messages"), query="").geturl(),
             default_query=dict(parse_qsl(url.query)),
-            http_client=http_client or anthropic.DefaultHttpxClient(follow_redirects=False),
+            http_client=http_client,
         )
 
     def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
@@ -52,34 +52,24 @@ class AnthropicBatches(BatchApi):
             for number, body in enumerate(bodies)
         )
         with self._explaining():
-            batch = self._sdk.post(
-                _PATH,
-                content=b'{"requests":[%b]}' % requests,
-                cast_to=MessageBatch,
-                options={"headers": {**self._headers, "content-type": "application/json"}},
-            )
-            return _status_of(batch)
+            content = b'{"requests":[%b]}' % requests
+            return _status_of(self._post(_PATH, MessageBatch, "application/json", content=content))
 
     def status(self, batch_id: str) -> BatchStatus:
         """Look a batch up."""
         with self._explaining():
-            batches = self._sdk.messages.batches
-            return _status_of(batches.retrieve(batch_id, extra_headers=self._headers))
+            return _status_of(self._get(f"{_PATH}/{quote(batch_id, safe='')}", MessageBatch))
 
     def newest_first(self) -> Iterator[BatchStatus]:
         """The workspace's batches."""
         with self._explaining():
-            batches = self._sdk.messages.batches
-            yield from map(_status_of, batches.list(limit=100, extra_headers=self._headers))
+            for fields in self._listed(_PATH, "after_id"):
+                yield _status_of(MessageBatch.construct(**fields))
 
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """Not from the batch's `results_url`, which could take the key to another origin."""
         with self._explaining():
-            response = self._sdk.get(
-                f"{_PATH}/{quote(batch.id, safe='')}/results",
-                cast_to=httpx2.Response,
-                options={"headers": {**self._headers, "accept": "application/binary"}},
-            )
+            response = self._get(f"{_PATH}/{quote(batch.id, safe='')}/results", httpx2.Response)
             lines = json_lines(response.content)
             return {line["custom_id"]: self._outcome(line.get("result") or {}) for line in lines}
 

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
@@ -18,6 +18,7 @@ _SDK_HEADERS = ("content-type", "accept-encoding", "user-agent")
 # Of httpx and httpx2 alike.
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "ProxyError")
 
+T = TypeVar("T")
 Headers = tuple[tuple[str, str], ...]
 Outcome = Json | ProviderError
 """What came of one item: the JSON of its reply, or its failure."""
@@ -62,7 +63,8 @@ def json_lines(content: bytes) -> Iterator[Json]:
 class BatchApi(ABC):
     """One provider's batches, through its SDK. Use it in `with`.
 
-    The SDK never retries, since a repeated submission would be paid for twice.
+    The SDK never retries, since a repeated submission would be paid for twice. We call its `get`
+    and `post`, because its other methods follow a redirect, and would take a key header along.
 
     Attributes:
         max_items: The most items that a batch may have.
@@ -116,6 +118,28 @@ class BatchApi(ABC):
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """By item id, what came of a batch that has ended."""
 
+    def _options(self, headers: Mapping[str, str], query: Json) -> Json:
+        return {"headers": {**self._headers, **headers}, "params": query, "follow_redirects": False}
+
+    def _get(self, path: str, cast_to: type[T], **query: object) -> T:
+        found: T = self._sdk.get(path, cast_to=cast_to, options=self._options({}, query))
+        return found
+
+    def _post(self, path: str, cast_to: type[T], content_type: str, **payload: object) -> T:
+        options = self._options({"Content-Type": content_type}, {})
+        made: T = self._sdk.post(path, cast_to=cast_to, options=options, **payload)
+        return made
+
+    def _listed(self, path: str, cursor_name: str) -> Iterator[Json]:
+        """The objects on all the pages of a list."""
+        cursor: Json = {}
+        while True:
+            page: Any = self._get(path, object, limit=100, **cursor)
+            yield from page["data"]
+            if not (page.get("has_more") and page["data"]):
+                return
+            cursor = {cursor_name: page["data"][-1]["id"]}
+
     @property
     def _key(self) -> str:
         """The SDK insists on one, and would otherwise take it from the process's environment."""
@@ -138,11 +162,15 @@ class BatchApi(ABC):
             raise self._explained(error) from None
 
     def _explained(self, error: Any) -> ProviderError:
-        if isinstance(getattr(error, "status_code", None), int) and error.status_code >= 300:
+        status = getattr(error, "status_code", None) or 200
+        if 300 <= status < 400:
+            message = "The batch API redirected. Use its final address as the base URL."
+            return ProviderError(message, status_code=status, phase="redirect", request_sent=True)
+        if status >= 400:
             body = error.response.text
             with suppress(ValueError):
                 body = json.loads(body)
-            failure = self._failure(body, error.status_code)
+            failure = self._failure(body, status)
             with suppress(KeyError, ValueError):
                 failure.retry_after = max(0.0, float(error.response.headers["retry-after"]))
             return failure

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
+import httpx2
 import openai
-from openai.types import Batch
+from openai.types import Batch, FileObject
 
 from agentloop.errors import ProviderError, ProviderTimeout, ProviderUnavailable, RateLimited
 from agentloop.wire import Json
@@ -33,7 +34,7 @@ class OpenAIBatches(BatchApi):
             api_key=self._key,
             base_url=url._replace(path=root, query="").geturl(),
             default_query=dict(parse_qsl(url.query)),
-            http_client=http_client or openai.DefaultHttpxClient(follow_redirects=False),
+            http_client=http_client,
         )
 
     def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
@@ -46,42 +47,47 @@ class OpenAIBatches(BatchApi):
         )
         try:
             with self._explaining():
-                file = self._sdk.files.create(
-                    file=(f"{label}.jsonl", content), purpose="batch", extra_headers=self._headers
-                )
+                upload = {
+                    "body": {"purpose": "batch"},
+                    "files": {"file": (f"{label}.jsonl", content)},
+                }
+                file = self._post("/files", FileObject, "multipart/form-data", **upload)
         except ProviderError as error:
             error.request_sent = False  # a file alone starts nothing
             raise
+        order = {
+            "input_file_id": file.id,
+            "endpoint": path,
+            "completion_window": "24h",
+            "metadata": {_LABEL: label, _SIZE: str(len(bodies))},
+        }
         with self._explaining():
-            batch = self._sdk.batches.create(
-                input_file_id=file.id,
-                endpoint=path,
-                completion_window="24h",
-                metadata={_LABEL: label, _SIZE: str(len(bodies))},
-                extra_headers=self._headers,
-            )
-            return _status_of(batch)
+            return _status_of(self._post("/batches", Batch, "application/json", body=order))
 
     def status(self, batch_id: str) -> BatchStatus:
         """Look a batch up."""
         with self._explaining():
-            return _status_of(self._sdk.batches.retrieve(batch_id, extra_headers=self._headers))
+            return _status_of(self._batch(batch_id))
+
+    def _batch(self, batch_id: str) -> Batch:
+        return self._get(f"/batches/{quote(batch_id, safe='')}", Batch)
 
     def newest_first(self) -> Iterator[BatchStatus]:
         """The project's batches."""
         with self._explaining():
-            yield from map(
-                _status_of, self._sdk.batches.list(limit=100, extra_headers=self._headers)
-            )
+            for fields in self._listed("/batches", "after"):
+                yield _status_of(Batch.construct(**fields))
 
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """The lines of both files, and for an item without one, why the batch ended early."""
         with self._explaining():
-            whole: Batch = self._sdk.batches.retrieve(batch.id, extra_headers=self._headers)
+            whole = self._batch(batch.id)
             found = self._unanswered(whole, batch)
             for file_id in filter(None, (whole.error_file_id, whole.output_file_id)):
-                content = self._sdk.files.content(file_id, extra_headers=self._headers).content
-                found |= {line["custom_id"]: self._outcome(line) for line in json_lines(content)}
+                file = self._get(f"/files/{quote(file_id, safe='')}/content", httpx2.Response)
+                found |= {
+                    each["custom_id"]: self._outcome(each) for each in json_lines(file.content)
+                }
             return found
 
     def _outcome(self, line: Json) -> Outcome:

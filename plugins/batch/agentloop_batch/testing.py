@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from email import message_from_bytes
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -76,7 +77,15 @@ class BatchApis:
         return Reply({"error": {"type": "not_found_error", "message": "Not found."}}, 404)
 
     def _upload(self, request: Received) -> Reply:
-        lines = [line for line in request.body.split(b"\n") if line.startswith(b'{"custom_id"')]
+        heading = f"content-type: {request.headers['content-type']}\n\n".encode()
+        parts: Any = message_from_bytes(heading + request.body).get_payload()
+        form = {
+            part.get_param("name", header="content-disposition"): part.get_payload(decode=True)
+            for part in parts
+        }
+        if form["purpose"] != b"batch":
+            return Reply({"error": {"message": "The purpose must be batch."}}, 400)
+        lines = form["file"].splitlines()
         self._files[file_id := f"input_{len(self._files)}"] = list(map(json.loads, lines))
         return Reply({"id": file_id, "object": "file"})
 

@@ -9,6 +9,7 @@ import httpx2
 import openai
 import pytest
 from agentloop_batch import Batched
+from agentloop_batch.testing import FakeBatch
 from agentloop_openai.testing import error_reply
 from agentloop_prices import Price, Prices
 
@@ -23,7 +24,7 @@ from agentloop.errors import (
     RateLimited,
 )
 from agentloop.provider import ModelRequest
-from agentloop.testing import FakeClient, Reply
+from agentloop.testing import FakeClient, Reply, ScriptedServer
 from agentloop.transcript import Message
 
 PROMPTS = ["a", "b\u2028b", "c"]
@@ -154,6 +155,18 @@ def test_a_submission_of_unknown_outcome_is_looked_for_before_it_is_repeated(
     assert provider.prompts() == [["a"]]
 
 
+def test_a_batch_is_found_beyond_the_first_page_of_the_list(provider):
+    def create(request):
+        batches = provider.apis.batches
+        provider.apis(request)
+        batches += [FakeBatch(f"batch_{number}", {}) for number in range(1, 150)]
+        return Reply({}, 500)
+
+    provider.on_creation(create)
+    assert Agent(client=provider.client()).run("a") == "A"
+    assert len(provider.apis.batches) == 150
+
+
 def test_polling_outlasts_an_outage(provider):
     def create(request):
         provider.server.add(*[Reply({}, 503), Reply({}, end="reset")] * 4)
@@ -238,3 +251,19 @@ def test_what_cannot_be_batched_is_refused(claude):
     }.items():
         with pytest.raises(ConfigurationError, match=message):
             make()
+
+
+@pytest.mark.parametrize("method", ["POST", "GET"])
+def test_no_key_follows_a_redirect(provider, method):
+    url = provider.server.url
+    if provider.name == "openai":
+        sdk = openai.AzureOpenAI(api_key="mine", api_version="1", base_url=f"{url}/v1")
+    else:
+        sdk = anthropic.Anthropic(api_key="mine", base_url=url)
+    with sdk, ScriptedServer() as other:
+        moved = Reply(status=307, headers={"location": other.url})
+        provider.server.default = lambda r: moved if r.method == method else provider.apis(r)
+        for own in (None, sdk):
+            with pytest.raises(ProviderError, match="redirected"):
+                Agent(client=provider.client(own), deadline_seconds=5).run("a")
+    assert not other.requests
