@@ -1,6 +1,8 @@
 """A codec gives the whole request and the stream's framing. Credentials are added to each send."""
 
+import asyncio
 import json
+from base64 import b64encode
 from hashlib import sha256
 from itertools import count
 
@@ -123,6 +125,7 @@ def test_credentials_are_scrubbed_and_never_reach_another_origin(server, mode):
     [
         (lambda request: int("sk-canary"), errors.AuthError),
         (lambda request: {"x-ticket": "sk-canary\r\nx-more: 1"}, errors.ConfigurationError),
+        (lambda request: "sk-canary", errors.ConfigurationError),
     ],
 )
 def test_credentials_that_fail_send_and_show_nothing(server, mode, credentials, kind):
@@ -159,3 +162,53 @@ def test_a_transport_of_ones_own_sends_in_place_of_the_network(mode):
     endpoint = Endpoint("acme", "http://127.0.0.1:1/chat")
     with WireClient(ChatCodec("small", Quirks()), endpoint, Settings(), InProcess()) as client:
         assert mode.complete(client, ASK).text == "Hi"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        'Token token="sk-canary", realm="api"',
+        "session=sk-canary; theme=dark",
+        "sig=sk%2Dcanary&v=1",
+        "Key id:sk-canary",
+        "Basic " + b64encode(b"ada:sk-canary").decode(),
+    ],
+)
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_secret_inside_a_header_is_scrubbed(server, value, is_fixed):
+    server.add(Reply({"message": "Expired: sk-canary"}, 401))
+    given = {"headers": {"cookie": value}} if is_fixed else {"credentials": lambda _: {"a": value}}
+    endpoint = Endpoint("acme", server.url, **given)
+    client = WireClient(ChatCodec("small", Quirks()), endpoint, Settings())
+    with client, pytest.raises(errors.AuthError, match=r"Expired: \*\*\*"):
+        client.complete(ASK)
+
+
+class Cached:
+    """An async source that keeps each token until it is refused."""
+
+    def __init__(self, *tokens):
+        self.tokens = list(tokens)
+
+    async def __call__(self, request):
+        await asyncio.sleep(0)
+        return {"authorization": self.tokens[0]}
+
+    async def renew(self, refused):
+        self.tokens.remove(refused["authorization"])
+
+
+def test_credentials_may_be_async_and_are_renewed_after_a_401(server, mode):
+    server.add(Reply("", 401), altered(chat_reply("Hi"), as_lines))
+    with client_of(server, Cached("old", "new")) as client:
+        assert mode.complete(client, ASK).text == "Hi"
+    assert [sent.headers["authorization"] for sent in server.requests] == ["old", "new"]
+
+
+@pytest.mark.parametrize(("tokens", "sent"), [("abc", "ab"), ("aa", "a"), ("a", "a")])
+def test_a_401_stands_when_renewing_does_not_help(server, mode, tokens, sent):
+    server.default = Reply("", 401)
+    with client_of(server, Cached(*tokens)) as client, pytest.raises(errors.AuthError) as caught:
+        mode.complete(client, ASK)
+    assert [each.headers["authorization"] for each in server.requests] == list(sent)
+    assert caught.value.request_sent

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 from urllib.parse import unquote_plus, urlsplit
 
 import httpx
@@ -19,13 +20,13 @@ from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import (
     AgentLoopError,
-    AuthError,
     ConfigurationError,
     ProviderError,
     ProviderTimeout,
 )
 from agentloop.secret import chain_of, credentials_in
 from agentloop.waiting import AsyncioWaiter
+from agentloop.wire.http._credentials import Credentials, ask, secrets_within
 from agentloop.wire.http._failures import network_error
 from agentloop.wire.http._network import Network, parse_url, port_of
 from agentloop.wire.http._pool import Pools
@@ -35,8 +36,6 @@ from agentloop.wire.http._transport import HttpRequest, HttpxTransport, Timeouts
 MAX_REDIRECTS = 200
 MAX_POSTS = 10
 CONNECT_SECONDS = 10.0  # to connect, and as long again for the TLS handshake
-
-Credentials = Callable[[HttpRequest], Mapping[str, str]]
 
 _LEGAL_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _RESERVED_HEADERS = ("host", "content-length", "transfer-encoding")
@@ -108,17 +107,20 @@ class Exchange:
 
     def __init__(self, session: Session, transport: Transport, call: Call) -> None:
         self._session, self.transport, self._deadline = session, transport, call.deadline
+        self._waiter = call.waiter
         self._accepted = call.state(session, _AcceptedWork)
         self._sent: list[tuple[Mapping[str, str], object]] = []
         self._minted: list[str] = []
-        self._interrupted = False
+        self._interrupted = self._has_renewed = False
         self.heard_at = time.monotonic()
 
     def secrets(self) -> Iterator[str]:
         """Every credential that was sent, whoever added it."""
         yield from (*self.transport.secrets, *self._minted)
         for headers, url in self._sent:
-            yield from credentials_in(headers)
+            for name, value in headers.items():
+                if any(credentials_in(value, name)):
+                    yield from secrets_within(value)
             # A key in a query goes by many names, such as `code` and `sig`.
             for field in urlsplit(str(url)).query.split("&"):
                 name, _, value = field.rpartition("=")
@@ -163,10 +165,29 @@ class Exchange:
         raise _bad_redirect(f"The server redirected {hop + 1} times.", response)
 
     async def _send_once(self, request: HttpRequest) -> HttpResponse:
+        """After a 401, a source that can renew its credentials does so, once in an attempt."""
         self._remember(request)
-        if self._session.credentials:
-            added = await self._credentials(self._session.credentials, request)
-            self._minted += [word for value in added.values() for word in value.split()[-1:]]
+        added = await self._credentials(request)
+        response = await self._transmit(request, added)
+        renew = getattr(self._session.credentials, "renew", None)
+        if response.status != 401 or renew is None or self._has_renewed:
+            return response
+        self._has_renewed = True
+        try:
+            await self._ask(renew, added)
+            renewed = await self._credentials(request)
+        except BaseException as error:
+            if isinstance(error, ProviderError):
+                error.request_sent = True
+            await response.aclose()
+            raise
+        if renewed == added:
+            return response
+        await response.aclose()
+        return await self._transmit(request, renewed)
+
+    async def _transmit(self, request: HttpRequest, added: Mapping[str, str]) -> HttpResponse:
+        if added:
             request = replace(request, headers={**request.headers, **added})
         self._stop_if_interrupted()
         try:
@@ -179,17 +200,18 @@ class Exchange:
         self.heard_at = time.monotonic()
         return HttpResponse(response, self.transport.is_async, self._on_bytes, self._explain)
 
-    async def _credentials(self, source: Credentials, request: HttpRequest) -> dict[str, str]:
-        """The function may block while it refreshes a token, so it never runs on an event loop."""
-        get = partial(source, request)
-        try:
-            headers = await AsyncioWaiter().run(get) if self.transport.is_async else get()
-        except AgentLoopError:
-            raise
-        except Exception as error:  # its text may hold a credential that we have never seen
-            message = f"Getting the credentials failed with {type(error).__name__}."
-            raise AuthError(message, phase="connect", request_sent=False) from None
+    async def _credentials(self, request: HttpRequest) -> dict[str, str]:
+        if self._session.credentials is None:
+            return {}
+        headers = await self._ask(self._session.credentials, request)
+        if not (isinstance(headers, Mapping) and all(isinstance(v, str) for v in headers.values())):
+            raise ConfigurationError("credentials must return headers: a mapping of names to text.")
+        self._minted += [each for value in headers.values() for each in secrets_within(value)]
         return checked_headers(headers)
+
+    async def _ask(self, function: Callable[[Any], object], argument: object) -> object:
+        waiter = AsyncioWaiter() if self.transport.is_async else self._waiter.for_thread()
+        return await ask(partial(function, argument), waiter, self._deadline)
 
     def _timeouts(self) -> Timeouts:
         # A little past the deadline, so that the run reports a deadline as one.

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from threading import Lock
 from typing import Any
 
@@ -46,6 +47,15 @@ class AccessTokens:
         except exceptions.GoogleAuthError as error:
             raise self._explained(error) from None
         return headers
+
+    def renew(self, refused: Mapping[str, str]) -> None:
+        """Replace a token that Vertex has refused, unless another run has done so already."""
+        try:
+            with self._refreshing:
+                if refused.get("authorization") == f"Bearer {self._credentials.token}":
+                    self._refresh()
+        except exceptions.GoogleAuthError as error:
+            raise self._explained(error) from None
 
     def _refresh(self) -> None:
         with requests.Session() as session:

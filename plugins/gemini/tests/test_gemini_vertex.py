@@ -141,6 +141,15 @@ def test_a_token_is_fetched_when_needed_and_again_when_it_expires(
     assert claims["scope"] == "https://www.googleapis.com/auth/cloud-platform"
 
 
+def test_a_refused_token_is_renewed_once_for_all_runs(gemini, server, tokens, env):
+    tokens.add(token("revoked"), token("new"))
+    refusal, answer = Reply("Invalid credentials.", 401), server.default
+    server.default = lambda sent: refusal if "revoked" in str(sent.headers) else answer(sent)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(gemini(env=env).run, ["When?"] * 4)) == ["Six."] * 4
+    assert len(tokens.requests) == 2
+
+
 def test_runs_at_once_share_one_token(gemini, tokens, env):
     tokens.default, agent = Reply(token("shared"), delay_seconds=0.05), gemini(env=env)
     with ThreadPoolExecutor(4) as pool:
@@ -162,7 +171,8 @@ def test_a_token_server_that_drops_the_connection_is_tried_again(gemini, tokens,
 
 def test_no_token_reaches_an_error(gemini, server, tokens, env, mode):
     tokens.add(Reply({"error": "invalid_grant", "error_description": "canary-a"}, 400), token("b"))
-    server.add(gemini_error(401, "The token canary-b has expired."))
+    tokens.add(token("c"))
+    server.add(*[gemini_error(401, "The token canary-b or canary-c has expired.")] * 2)
     agent = gemini(env=env)
     for words in ("invalid_grant", "has expired"):
         with pytest.raises(errors.AuthError, match=words) as caught:
