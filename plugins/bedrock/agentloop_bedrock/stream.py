@@ -127,7 +127,7 @@ def _joined_base64(pieces: list[str]) -> str:
 
 
 class ConverseStream:
-    """A `StreamDecoder`. `messageStop` makes a reply whole, and `metadata` then gives its usage."""
+    """A `StreamDecoder`. A whole reply has `messageStop`, and `metadata` with its usage."""
 
     def __init__(self, *, think_tags: bool) -> None:
         self.ended = False
@@ -137,6 +137,7 @@ class ConverseStream:
         self._blocks: list[_Block] = []
         self._at_index: dict[int | None, _Block] = {}
         self._calls = 0
+        self._has_metadata = False
 
     def feed(self, event: Any) -> Sequence[Delta]:
         """Take one event."""
@@ -163,6 +164,7 @@ class ConverseStream:
             raise ResponseInvalid("The stream began a second reply in the middle of the first.")
         elif name in ("messageStop", "metadata"):
             self._top |= fields
+            self._has_metadata |= name == "metadata" or "usage" in fields
             self.usage = read_usage(self._top) if "usage" in fields else self.usage
             self.ended = "stopReason" in self._top and "usage" in self._top
         elif name == "exception":
@@ -182,7 +184,7 @@ class ConverseStream:
 
     def reply(self) -> Json | None:
         """The reply as the plain call would have given it."""
-        if "stopReason" not in self._top:
+        if not ("stopReason" in self._top and self._has_metadata):
             return None
         content = [whole for block in self._blocks for whole in block.whole()]
         return {**self._top, "output": {"message": {"content": content}}}

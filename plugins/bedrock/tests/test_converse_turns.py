@@ -56,6 +56,7 @@ def stopped(reason):
         ([OPENED, fragment('{"shelf": "a'), CLOSED, *stopped("tool_use")], []),
         ([OPENED, CLOSED, {"modelStreamErrorException": {"message": "Lost."}}], []),
         ([OPENED, CLOSED], []),
+        ([OPENED, CLOSED, stopped("tool_use")[0]], []),
     ],
 )
 def test_a_call_runs_only_if_it_is_whole(on_bedrock, server, purge, purged, events, shelves):
