@@ -6,7 +6,7 @@ from typing import Any
 
 from agentloop import ApprovalRequired, ConversationResult, events
 from agentloop.provider import ModelResponse
-from agentloop.transcript import ToolCallPart
+from agentloop.transcript import MediaPart, ToolCallPart
 from agentloop_console.figures import duration
 from agentloop_console.screen import Screen
 from agentloop_console.terminal import note, one_line
@@ -141,6 +141,9 @@ class Display:
             if part.type == "hosted_tool":
                 call = ToolCallPart(id=part.id, tool_name=part.kind, arguments=part.arguments)
                 note(f"> {one_line(call_text(call), MAX_WIDTH)} at the provider", fg="cyan")
+            elif isinstance(part, MediaPart):
+                source = one_line(part.url or part.media_type or "", MAX_WIDTH)
+                note(f"The reply has a file that is not shown here: {part.type} ({source}).")
         cited = [c.url for part in response.content if part.type == "text" for c in part.citations]
         for url in dict.fromkeys(filter(None, cited)):
             note(f"Source: {one_line(url)}")

@@ -24,6 +24,16 @@ def with_instructions(system: str | None, servers: Iterable[Any]) -> str | None:
     return "\n\n".join(filter(None, [system, *(each.instructions for each in servers)])) or None
 
 
+def tool_names(servers: Iterable[Any]) -> list[str]:
+    """The names of the servers' tools as they are now."""
+    return [tool.name for each in servers for tool in each.tools]
+
+
+def stand_in(pattern: str, servers: Iterable[Any]) -> str | None:
+    """`MCPServers.stand_in` over several configs. A server that the pattern names comes first."""
+    return max(filter(None, (each.stand_in(pattern) for each in servers)), key=len, default=None)
+
+
 def sign_in(*, config: str, server: str) -> None:
     """The `sign-in` command."""
     _plugin().sign_in(config, server)

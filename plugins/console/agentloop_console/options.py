@@ -1,6 +1,5 @@
 """The options that make an agent, and how a resumed conversation gets them back."""
 
-import fnmatch
 import hashlib
 import logging
 import os
@@ -9,14 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from agentloop import Agent, Ask, Settings, SpendLimit, build_client, discovery, hookimpl
+from agentloop import Agent, Settings, SpendLimit, build_client, discovery
 from agentloop.client import Client
 from agentloop.errors import ConfigurationError
 from agentloop.hooks import register
 from agentloop.record import Json, Record, Text
 from agentloop.store import Store
-from agentloop.transcript import ToolCallPart
 from agentloop_console import mcp
+from agentloop_console.asking import AskFirst, AskFirstInProgram
 from agentloop_console.inputs import read_env, read_tools
 from agentloop_console.programs import agent_file, load_agent
 from agentloop_console.terminal import note, one_line
@@ -74,31 +73,40 @@ class AgentOptions(Record):
 
     def open_agent(self, stack: ExitStack, store: Store | None) -> Agent:
         """Make the agent, which `stack` closes. This sets the process's variables and folder."""
+        return self.open_with_servers(stack, store)[0]
+
+    def open_with_servers(self, stack: ExitStack, store: Store | None) -> tuple[Agent, list[Any]]:
+        """The same as `open_agent`, with the `MCPServers` of each config."""
         for path in self.env_file:
             os.environ.update(read_env(path))
         self._enter_folder()
-        agent = self._program_agent(stack, self.agent) if self.agent else self._new_agent(stack)
-        self._check_ask(agent.plan.tools)
-        hooks = self._hooks()
+        configs = () if self.agent else dict.fromkeys(self.mcp)
+        servers = [stack.enter_context(mcp.servers_of(path)) for path in configs]
+        if self.agent:
+            agent = self._program_agent(stack, self.agent)
+            asking: object = AskFirstInProgram(self.ask)
+        else:
+            agent = self._new_agent(stack, servers)
+            asking = AskFirst(self.ask, agent, servers)
+        hooks = [*self._hook_names(), *([asking] if self.ask else [])]
         if self.spend_usd and not agent.client.reports_cost and "prices" not in hooks:
             if "estimate_cost" not in agent.hooks:
                 raise _not_installed("--spend-usd", "prices")
-        return agent.replace(
+        agent = agent.replace(
             hooks=register(hooks, agent.hooks),
             store=store,
             spend_limit=self._spend_limit(agent.spend_limit),
             summary_options=agent.summary_options.model_copy(update={"timeline": True}),
             **self.model_dump(include=_LIMITS, exclude_none=True),
         )
+        return agent, servers
 
-    def _new_agent(self, stack: ExitStack) -> Agent:
+    def _new_agent(self, stack: ExitStack, servers: list[Any]) -> Agent:
         hosted = [discovery.load("hosted_tools", name)() for name in dict.fromkeys(self.hosted)]
-        servers = [stack.enter_context(mcp.servers_of(path)) for path in dict.fromkeys(self.mcp)]
         tools = [each for path in dict.fromkeys(self.tools) for each in read_tools(path)]
-        tools += [each for opened in servers for each in opened.tools]
         system = mcp.with_instructions(self.system, servers)
         client = open_client(stack, self.model)
-        return stack.enter_context(Agent([*tools, *hosted], client=client, system=system))
+        return stack.enter_context(Agent([*tools, *servers, *hosted], client=client, system=system))
 
     def _program_agent(self, stack: ExitStack, reference: str) -> Agent:
         if self.tools or self.mcp or self.hosted:
@@ -118,16 +126,6 @@ class AgentOptions(Record):
         files = {name: getattr(self, name) for name in ("tools", "mcp", "env_file")}
         return files | {"agent": [program] if program else []}
 
-    def _check_ask(self, tools: Iterable[str]) -> None:
-        """A program's sub-agents and MCP servers have tools that cannot be seen from here."""
-        for pattern in self.ask:
-            if not fnmatch.filter(tools, pattern.strip()):
-                known = ", ".join(tools) or "none"
-                problem = f"--ask {pattern} matches no tool of the agent. They are: {known}."
-                if not self.agent:
-                    raise ConfigurationError(problem)
-                note(f"Warning: {problem}", fg="yellow")
-
     def _spend_limit(self, own: SpendLimit | None) -> SpendLimit:
         given = {"tokens": self.spend_tokens, "usd": self.spend_usd}
         changes = {name: value for name, value in given.items() if value}
@@ -144,25 +142,13 @@ class AgentOptions(Record):
         note(f"The tools run in {one_line(self.folder)}, as before.")
         os.chdir(self.folder)
 
-    def _hooks(self) -> list[object]:
+    def _hook_names(self) -> list[str]:
         names = [name.strip().lower() for name in self.hook]
         if self.spend_usd and any(entry.name == "prices" for entry in discovery.installed("hooks")):
             names.append("prices")
         if "logging" in names:
             logging.getLogger("agentloop").setLevel(logging.INFO)
-        return [*dict.fromkeys(names), *([_AskFirst(self.ask)] if self.ask else [])]
-
-
-class _AskFirst:
-    """The option --ask. As a guard, it also covers sub-agents and the agents of handoffs."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._patterns = [pattern.strip() for pattern in patterns]
-
-    @hookimpl
-    def before_tool(self, call: ToolCallPart) -> Ask | None:
-        matches = any(fnmatch.fnmatch(call.tool_name, pattern) for pattern in self._patterns)
-        return Ask() if matches else None
+        return list(dict.fromkeys(names))
 
 
 def open_client(stack: ExitStack, model: str | None) -> Client:

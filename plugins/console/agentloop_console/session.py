@@ -14,6 +14,7 @@ from agentloop.run_streams import RunStream
 from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
 from agentloop.transcript import Charge
+from agentloop_console import mcp
 from agentloop_console.approvals import Approvals
 from agentloop_console.archive import Archive
 from agentloop_console.display import Display, waiting_text
@@ -75,6 +76,7 @@ class Session:
         stack: Closes what the session opens.
         saved: Whether the store has the conversation.
         completed: Whether its last run did. A tool that ends a run leaves no answer to tell by.
+        servers: The `MCPServers` among the agent's tools.
     """
 
     agent: Agent
@@ -86,6 +88,7 @@ class Session:
     saved: bool = False
     completed: bool = False
     approvals: Approvals = field(default_factory=Approvals)
+    servers: Sequence[Any] = ()
 
     def turn(
         self, prompt: Sequence[PromptPart], screen: Screen, decisions: Decisions
@@ -157,14 +160,21 @@ class Session:
         began_by = self.transcript.identity and self.transcript.identity.agent_name
         if self.options.agent and began_by == self.agent.name:
             return  # its own agent, whose handoffs and tool sources have more tools than `plan`
+        tools = {*self.agent.plan.tools, *mcp.tool_names(self.servers)}
+        down = [
+            f"{n} is not open: {why}"
+            for each in self.servers
+            for n, why in each.unavailable.items()
+        ]
         for call in self.transcript.pending_tool_calls():
             decision = decisions.get(call.id)
             needs_tool = decision is not False and not isinstance(decision, Result)
-            if needs_tool and call.tool_name not in self.agent.plan.tools:
+            if needs_tool and call.tool_name not in tools:
                 raise ConfigurationError(
                     f"A call of {call.tool_name!r} is waiting, and there is no such tool here. "
                     f"Give it with --tools, --mcp or --agent, "
                     f"or give --deny {shlex.quote(call.id)}."
+                    + "".join(f" The optional MCP server {each}" for each in down)
                 )
 
     def _run(
@@ -240,8 +250,8 @@ def open_session(
         if not keep_schema:
             earlier = earlier.model_copy(update={"output_schema": None})
         options = earlier.updated({**given, "output_schema": schema and read_schema(schema)})
-        agent = options.open_agent(stack, archive.store if archive else None)
-        session = Session(agent, options, archive, stack, _new_id(), transcript)
+        agent, servers = options.open_with_servers(stack, archive.store if archive else None)
+        session = Session(agent, options, archive, stack, _new_id(), transcript, servers=servers)
         if info:
             session.id, session.saved, session.completed = info.id, True, info.status == "completed"
         yield session

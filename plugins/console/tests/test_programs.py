@@ -31,6 +31,13 @@ def make():
     )
 
 agent = make()
+
+class Source:
+    def current_tools(self):
+        return [refund]
+
+def sourced():
+    return Agent.from_env(os.environ, [Source()], deps="Ann")
 """
 VAULT = """
 import os
@@ -136,3 +143,11 @@ def test_a_mistyped_url_is_neither_echoed_nor_taken_for_a_file(agentloop, locati
         done = agentloop(*command, "--store", location)
         assert (done.code, "hunter2" in done.err) == (2, False)
     assert os.listdir() == before
+
+
+@pytest.mark.parametrize(("pattern", "warns"), [("ref*", False), ("refnud", True)])
+def test_ask_sees_the_tools_of_a_source(agentloop, server, pattern, warns):
+    server.add(chat_reply("Done."))
+    done = agentloop("run", "--agent", "shop_app:sourced", "--ask", pattern, "Go")
+    assert ("matches no tool of the agent. They are: refund." in done.err) == warns
+    assert ("Warning" in done.err) == warns

@@ -229,3 +229,20 @@ def test_a_signal_leaves_a_conversation_that_can_be_resumed(agentloop, server, n
     assert process.returncode == code
     assert agentloop("runs", "--json").json[0]["status"] == "cancelled"
     assert agentloop("resume", "last").out == "Done.\n"
+
+
+def test_a_file_in_a_reply_is_named(agentloop):
+    Path("artist.py").write_text(
+        "from agentloop import Agent\n"
+        "from agentloop.testing import FakeClient\n"
+        "from agentloop.provider import ModelResponse, Usage\n"
+        "from agentloop.transcript import ImagePart\n"
+        "drawn = [ImagePart.from_bytes(b'png', 'image/png')]\n"
+        "reply = ModelResponse(\n"
+        "    content=drawn, stop_reason='end_turn', usage=Usage(), model='m', provider='p'\n"
+        ")\n"
+        "agent = Agent(client=FakeClient(reply))\n"
+    )
+    done = agentloop("run", "--agent", "./artist.py:agent", "Draw")
+    assert (done.code, done.out) == (0, "")
+    assert "image (image/png)" in done.err

@@ -4,7 +4,7 @@ import logging
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from operator import is_
@@ -23,6 +23,7 @@ from agentloop_mcp.session import Listing
 logger = logging.getLogger("agentloop.mcp")
 
 MAX_NAME = 64
+GUARDS = ("exclude", "needs_approval")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Offer:
 
     @property
     def plain_name(self) -> str:
-        return re.sub(r"[^A-Za-z0-9_-]", "_", f"{self.connection.name}_{self.listed.name}")
+        return _legal(f"{self.connection.name}_{self.listed.name}")
 
     @property
     def marked_name(self) -> str:
@@ -58,7 +59,8 @@ class Offers:
     """The tools of some connections, as those list them now.
 
     `patterns` holds the keywords of `MCPServers` that pick tools. They also apply to tools that
-    appear later.
+    appear later. A guard that has matched no tool yet may be for such a tool, or may be mistyped.
+    So until it matches, every tool that it could have been meant for waits for approval.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Offers:
         self.follows_changes = False
         self._lock = Lock()
         self._listings: list[Listing | None] = [None] * len(connections)
-        self._late = [connection for connection in connections if connection.listing is None]
+        self._stand_ins: dict[str, str] = {}  # for each guard that has matched no tool yet
         self._made: dict[str, tuple[_Offer, AnyTool | None]] = {}
 
     def tools(self) -> list[AnyTool]:
@@ -82,35 +84,48 @@ class Offers:
             listings = [connection.listing for connection in self._connections]
             if not all(map(is_, listings, self._listings)):
                 offers = self._offers()
+                if matched := [each for each in self._stand_ins if _any_match(offers, each)]:
+                    for pattern in matched:
+                        del self._stand_ins[pattern]
+                    self._made = {}  # these were made to wait
                 self._made = {
                     name: (offer, self._tool(name, offer))
                     for name, offer in offers.items()
                     if self._is_wanted(name, offer)
                 }
-                self._withhold_unguarded(offers)
                 self._listings = listings
             return [made for _, made in self._made.values() if made]
 
-    def check_patterns(self) -> None:
-        """A slip in a pattern would leave a dangerous tool unguarded."""
+    def check_patterns(self, expected: Sequence[str]) -> None:
+        """Refuse a pattern that can never match, and find a stand-in for a guard that yet may."""
         offers = self._offers()
-        if not self._late and (slip := next(self._slips(offers, self._patterns), None)):
-            raise ConfigurationError(f"{slip}. The tools are: {', '.join(offers) or 'none'}.")
-
-    def _withhold_unguarded(self, offers: Mapping[str, _Offer]) -> None:
-        """A pattern may be meant for a server that opens late, so it can be checked only then."""
-        late = [name for name, (offer, _) in self._made.items() if offer.connection in self._late]
-        if late and (slip := next(self._slips(offers, ("exclude", "needs_approval")), None)):
-            logger.warning("The tools of MCP servers that opened late are left out: %s.", slip)
-            for name in late:
-                del self._made[name]
-
-    def _slips(self, offers: Mapping[str, _Offer], keywords: Iterable[str]) -> Iterator[str]:
-        for keyword in keywords:
-            patterns = self._patterns[keyword]
+        for keyword, patterns in self._patterns.items():
             for pattern in () if isinstance(patterns, bool) else patterns:
-                if not any(offer.matches(name, pattern) for name, offer in offers.items()):
-                    yield f"{keyword} has {pattern!r}, which matches no tool"
+                if _any_match(offers, pattern) or any(fnmatchcase(n, pattern) for n in expected):
+                    continue
+                problem = f"{keyword} has {pattern!r}, which matches no tool"
+                if (stand_in := self.stand_in(pattern)) is None:
+                    names = ", ".join(offers) or "none"
+                    raise ConfigurationError(f"{problem}. The tools are: {names}.")
+                if keyword in GUARDS:
+                    self._stand_ins[pattern] = stand_in
+                    logger.warning(
+                        "%s yet. Until it does, %r waits for approval.", problem, stand_in
+                    )
+                else:
+                    logger.warning("%s yet.", problem)
+
+    def stand_in(self, pattern: str) -> str | None:
+        """See `MCPServers.stand_in`."""
+        named = [
+            connection
+            for connection in self._connections
+            if pattern.startswith((_legal(connection.name) + "_", _legal(connection.name) + "*"))
+        ]
+        listings = [connection.listing for connection in named or self._connections]
+        if all(listing and not listing.may_change for listing in listings):
+            return None
+        return min((f"{_legal(connection.name)}_*" for connection in named), key=len, default="*")
 
     def _offers(self) -> dict[str, _Offer]:
         offers = [_Offer(each, listed) for each in self._connections for listed in _listed(each)]
@@ -138,18 +153,27 @@ class Offers:
         hints = (listed.annotations if self._trust_hints else None) or types.ToolAnnotations()
         # A tool that the user singled out waits for approval, whatever it says of itself.
         waived = hints.read_only_hint and self._patterns["needs_approval"] is True
+        is_held = any(offer.matches(name, pattern) for pattern in self._stand_ins.values())
         made = tool(
             Caller(offer.connection, listed, lambda: self.follows_changes).call,
             name=name,
             description=listed.description or listed.title or "",
             parameters=listed.input_schema,
             timeout_seconds=self._timeout_seconds or server.tool_timeout_sec,
-            needs_approval=self._picks("needs_approval", name, offer) and not waived,
+            needs_approval=is_held or (self._picks("needs_approval", name, offer) and not waived),
             defer=self._picks("defer", name, offer),
             idempotent=self._picks("idempotent", name, offer)
             or bool(hints.idempotent_hint or hints.read_only_hint),
         )
         return _checked(made)
+
+
+def _legal(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def _any_match(offers: Mapping[str, _Offer], pattern: str) -> bool:
+    return any(offer.matches(name, pattern) for name, offer in offers.items())
 
 
 def _listed(connection: Connection) -> Iterator[types.Tool]:

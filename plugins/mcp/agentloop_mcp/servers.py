@@ -38,7 +38,9 @@ class MCPServers:
     Put the object itself in an agent's list of tools to have changes picked up between turns.
 
     A tool is named SERVER_TOOL. Keywords that pick tools take True, False or shell-style patterns
-    for that name or the tool's own. A pattern that matches no tool is an error.
+    for that name or the tool's own. A pattern that matches no tool is an error, unless one may
+    yet appear. Until then, one in `exclude` or `needs_approval` has its `stand_in` wait for
+    approval.
 
     Args:
         config: The path of an editor's MCP config, or its content as a mapping.
@@ -48,6 +50,7 @@ class MCPServers:
         needs_approval: The tools whose calls wait for a decision.
         idempotent: The tools whose interrupted calls may run again on resume.
         defer: The tools that the model is told of only once it has searched for them.
+        expected: The names of tools that appear later. A pattern that matches one is not doubted.
         trust_hints: Believe what servers say of their tools. One marked read-only is then exempt
             from `needs_approval=True`, and one marked read-only or idempotent is idempotent.
         timeout_seconds: For each call. The run's deadline holds in any case.
@@ -70,6 +73,7 @@ class MCPServers:
         needs_approval: Iterable[str] | bool = False,
         idempotent: Iterable[str] | bool = False,
         defer: Iterable[str] | bool = False,
+        expected: Iterable[str] = (),
         trust_hints: bool = False,
         timeout_seconds: float | None = None,
         start_timeout_seconds: float = 60.0,
@@ -92,6 +96,7 @@ class MCPServers:
             "idempotent": _listed(idempotent),
             "defer": _listed(defer),
         }
+        self._expected = [expected] if isinstance(expected, str) else list(expected)
         named = _listed(optional)
         names = named if isinstance(named, list) else list(self._servers) if named else []
         for name in (*names, *(auth or ())):
@@ -132,6 +137,14 @@ class MCPServers:
         self._opened()
         return {name: c.failure for name, c in self._connections.items() if c.listing is None}
 
+    def stand_in(self, pattern: str) -> str | None:
+        """A pattern for all the tools that one which matches nothing could have been meant for.
+
+        That is "SERVER_*" if it begins with a server's name, and else "*". It is None if those
+        servers are open and their lists are fixed, so that the pattern can never match.
+        """
+        return self._opened().stand_in(pattern)
+
     def server(self, name: str) -> ServerHandle:
         """One server's resources and prompts."""
         self._opened()
@@ -168,7 +181,7 @@ class MCPServers:
             await self._await_listings(waiter)
             connections = list(self._connections.values())
             offers = Offers(connections, self._patterns, self._trust_hints, self._timeout_seconds)
-            offers.check_patterns()
+            offers.check_patterns(self._expected)
             self._offers = offers
         except BaseException:
             await self._close(waiter)

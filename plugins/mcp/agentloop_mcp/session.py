@@ -31,6 +31,7 @@ class Listing(NamedTuple):
     tools: list[types.Tool]
     instructions: str
     has_resources: bool
+    may_change: bool
 
 
 class Session:
@@ -137,7 +138,8 @@ class Session:
         able = client.server_capabilities
         tools = await all_pages(client.list_tools, "tools") if able.tools is not None else []
         unique = list({tool.name: tool for tool in tools}.values())
-        self._publish(Listing(unique, client.instructions or "", able.resources is not None))
+        instructions, has_resources = client.instructions or "", able.resources is not None
+        self._publish(Listing(unique, instructions, has_resources, _tools_can_change(client)))
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from agentloop_mcp import MCPServers, Question, RequestFailed, TextForm, connection
 
-from agentloop import Agent, ApprovalRequired
+from agentloop import Agent, ApprovalRequired, tool
 from agentloop.errors import ConfigurationError
 from agentloop.events import ToolProgress
 from agentloop.testing import FakeClient, call
@@ -180,14 +180,54 @@ def test_an_optional_server_may_be_slow_or_down(plain, caplog):
     assert "without the optional MCP server 'slow'" in caplog.text
 
 
-@pytest.mark.parametrize(("guard", "expected"), [("s_delete", ["s_delete"]), ("s_delte", [])])
-def test_an_optional_server_joins_later_if_its_guards_fit(
-    plain, tmp_path, monkeypatch, guard, expected
+def waiting(servers):
+    return [each.name for each in servers.current_tools() if each.needs_approval]
+
+
+@pytest.mark.parametrize(
+    ("guards", "expected"),
+    [
+        ({"needs_approval": ["s_delete"]}, ["s_delete"]),
+        ({"needs_approval": ["s_delte"]}, ["s_delete", "s_read"]),
+        ({"exclude": ["s_delete"]}, []),
+        ({"exclude": ["s_delte"]}, ["s_delete", "s_read"]),
+    ],
+)
+def test_an_optional_server_joins_later_under_its_guards(
+    plain, tmp_path, monkeypatch, guards, expected
 ):
     monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
-    config = {"s": plain(["delete"]) | {"cwd": tmp_path / "later"}}
-    with MCPServers(config, optional=True, needs_approval=[guard]) as servers:
+    config = {"s": plain(["delete", "read"]) | {"cwd": tmp_path / "later"}}
+    with MCPServers(config, optional=True, **guards) as servers:
         assert servers.current_tools() == []
         (tmp_path / "later").mkdir()
-        eventually(lambda: servers.current_tools() or not servers.unavailable)
-        assert names(servers.current_tools()) == expected
+        eventually(servers.current_tools)
+        assert waiting(servers) == expected
+
+
+DOWN = {"command": "no-such-program", "optional": True}
+
+
+@pytest.mark.parametrize(
+    ("guard", "expected"), [("comit", ["git_commit"]), ("crm_*", []), ("crm*", [])]
+)
+def test_a_guard_that_matches_nothing_yet_holds_what_it_could_mean(plain, caplog, guard, expected):
+    with MCPServers({"git": plain(["commit"]), "crm": DOWN}, needs_approval=[guard]) as servers:
+        assert waiting(servers) == expected
+    assert f"{guard!r}, which matches no tool yet" in caplog.text
+
+
+def test_a_server_that_is_down_does_not_excuse_a_pattern_for_another(plain):
+    servers = MCPServers({"git": plain(["commit"]), "crm": DOWN}, needs_approval=["git_comit"])
+    with pytest.raises(ConfigurationError, match="matches no tool"), servers:
+        pass
+
+
+@pytest.mark.parametrize(("expected", "is_held"), [([], True), (["desk_wipe"], False)])
+def test_a_guard_may_name_a_tool_that_appears_later(expected, is_held):
+    with MCPServers(DESK, needs_approval=["desk_wipe"], expected=expected) as servers:
+        assert waiting(servers) == (names(servers.tools) if is_held else [])
+        unlock = next(each for each in servers.tools if each.name == "desk_unlock")
+        client = FakeClient(call("desk_unlock"), "Done")
+        Agent([tool(unlock, needs_approval=False)], client=client).run("Go")
+        eventually(lambda: waiting(servers) == ["desk_wipe"])
