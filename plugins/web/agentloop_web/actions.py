@@ -102,9 +102,9 @@ async def _submit(runs: Runs, chat: Chat, submission: Submission) -> tuple[Trans
 
 
 async def _send(runs: Runs, chat: Chat, prompt: Message) -> Transcript:
-    prompt = _stamped(prompt, chat, chat.revision)
     if chat.status != "running":
-        return await runs.start(chat, prompt)
+        return await runs.start(chat, _stamped(prompt, chat, chat.revision))
+    prompt = _stamped(prompt, chat, chat.revision, steered=True)
     await chat.archive.steer(partial(chat.archive.store.send, chat.conversation_id, prompt))
     return chat.transcript
 
@@ -119,7 +119,7 @@ async def _stop(runs: Runs, chat: Chat) -> None:
         raise ConversationBusy
 
 
-def _stamped(prompt: Message, chat: Chat, revision: int, **more: str) -> Message:
+def _stamped(prompt: Message, chat: Chat, revision: int, **more: str | bool) -> Message:
     """`has_deps` tells a server that finds the run unfinished whether it needs the user's."""
     ours = {"revision": revision, "has_deps": chat.user.deps is not None}
     return prompt.model_copy(update={"metadata": prompt.metadata | ours | more})

@@ -106,7 +106,8 @@ def _piece(part: _Part) -> Piece:
 
 
 def resumed_span(transcript: Transcript) -> Span:
-    """The answer that is under way, from its beginning, and those of any unread prompts."""
-    places = view.prompt_places(transcript)
-    last = transcript.inbox[-1] if transcript.inbox else transcript.messages[places[-1]]
-    return Span(places[-1] if places else 0, last.id)
+    """The last answer, and any before it in the same run, of which the client may hold half."""
+    messages, places = transcript.messages, view.prompt_places(transcript)
+    last = transcript.inbox[-1] if transcript.inbox else messages[places[-1]]
+    beginnings = [place for place in places if not messages[place].metadata.get("steered")]
+    return Span(beginnings[-1] if beginnings else 0, last.id)

@@ -222,9 +222,12 @@ for (const [where, server] of Object.entries({ "the same server": HERE, another:
     const steered = chat.sendMessage({ text: "Make it two." });
     while ((await history(chat.id)).length < 3);
     const third = await reloaded(chat.id, server);
+    const late = await reloaded(chat.id, server);
     const resumed = third.resumeStream();
     open(wait);
     await Promise.all([sent, steered, resumed]);
+    await late.resumeStream();
+    await assertSameAsHistory(late);
     assert.deepEqual(chat.messages.map(textOf).slice(1), ["", "Make it two.", "Re: Make it two."]);
     await assertSameAsHistory(server === HERE ? chat : third);
   });
