@@ -17,7 +17,7 @@ from agentloop.provider import ModelRequest
 from agentloop.record import Json, Record
 from agentloop.transcript import Charge, Message, Transcript, checksum
 
-__all__ = ["CacheWatch"]
+__all__ = ["CacheMiss", "CacheWatch"]
 
 NOTE = "cache_watch"
 # Some models cache nothing shorter.

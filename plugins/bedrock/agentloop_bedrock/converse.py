@@ -9,7 +9,16 @@ from urllib.parse import quote
 from agentloop.errors import BadRequestError, ConfigurationError, ProviderError
 from agentloop.provider import HostedTool, ModelRequest, ToolSchema, Usage
 from agentloop.transcript import Message, Origin
-from agentloop.wire import Codec, Decoded, Framing, Items, Json, Target, schema_in_prompt
+from agentloop.wire import (
+    Codec,
+    Decoded,
+    Framing,
+    Items,
+    Json,
+    SystemPrompts,
+    Target,
+    schema_in_prompt,
+)
 from agentloop.wire.schemas import PLAINEST, SchemaRules, StrictRules
 from agentloop_bedrock import blocks, files, history, reasoning, replies
 from agentloop_bedrock.failures import classify
@@ -60,6 +69,7 @@ class ConverseCodec(Codec):
     def __init__(self, model: str, *, base_model: str | None = None, cache_ttl: str = "5m") -> None:
         super().__init__(model)
         self._base_model, self._cache_ttl = base_model, cache_ttl
+        self._system_prompts = SystemPrompts()
         self._traits = traits = traits_of(base_model or model)
         self._lessons = Lessons(traits.max_tokens)
         self.hosted_tools = frozenset(dict(traits.system_tools))
@@ -122,7 +132,7 @@ class ConverseCodec(Codec):
         if not (request.system and request.system.strip() and self._uses(Feature.SYSTEM_PROMPT)):
             return []
         # Its own point lets other conversations of the agent read the tools and system prompt.
-        point = (request.tools or request.cache) and self._cache_point(request)
+        point = self._system_point(request)
         return [{"text": request.system}, point] if point else [{"text": request.system}]
 
     def encode_preamble(self, request: ModelRequest) -> Items:
@@ -134,6 +144,12 @@ class ConverseCodec(Codec):
     def _cache_point(self, request: ModelRequest) -> Json | None:
         """Writing the cache costs extra, so by default it waits for a sign of more calls."""
         likely = request.tools or request.hosted_tools or len(request.messages) > 1
+        wanted = likely if request.cache is None else request.cache
+        return self._point() if wanted and self._traits.cache_points else None
+
+    def _system_point(self, request: ModelRequest) -> Json | None:
+        lifetime = 3600 if self._cache_ttl == "1h" else 300
+        likely = request.tools or self._system_prompts.is_repeated(request, lifetime)
         wanted = likely if request.cache is None else request.cache
         return self._point() if wanted and self._traits.cache_points else None
 

@@ -111,6 +111,14 @@ def test_cache_points_go_only_where_they_are_taken(on_bedrock, server, model, ca
     assert server.requests[0].body.count(b"cachePoint") == count
 
 
+def test_a_lone_prompts_system_prompt_is_cached_from_its_second_use(on_bedrock, server):
+    agent = on_bedrock(system="Be brief.")
+    for prompt in ("One", "Two"):
+        agent.run(prompt)
+    assert [sent.body.count(b"cachePoint") for sent in server.requests] == [0, 1]
+    assert server.requests[1].json["system"][-1] == POINT
+
+
 def test_without_a_system_prompt_claudes_tools_get_the_shared_cache_point(on_bedrock, server):
     for model in (CLAUDE, NOVA):
         on_bedrock([look_up], model).run("Hello")
