@@ -16,8 +16,10 @@ def unfinished(store: Store | None, agent_name: str | None) -> list[Conversation
     for info in (*_with_status(store, "interrupted"), *_with_status(store, "cancelled")):
         if info.agent_name != agent_name or (info.parent_id and info.parent_id in store):
             continue
-        endings = store.summaries(info.id)[-1:] if info.status == "cancelled" else []
-        if not any(summary.error_type == RunCancelled.__name__ for summary in endings):
+        summaries = store.summaries(info.id) if info.status == "cancelled" else []
+        # A resume that was refused has left a later summary, and the status as it was.
+        causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
+        if causes[-1:] != [RunCancelled.__name__]:
             found.append(info)
     return sorted(found, key=lambda info: info.number)
 

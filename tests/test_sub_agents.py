@@ -229,6 +229,10 @@ def test_recover_goes_on_with_its_own_conversations_only(tmp_path):
                 lead.replace(name=name).run("Go", conversation_id=name)
         with lead.replace(name="lead").stream("Go", conversation_id="stopped") as stream:
             stream.cancel()
+        with pytest.raises(ConfigurationError):
+            lead.replace(name="lead").converse(
+                Transcript(), conversation_id="stopped", decisions={"x": True}
+            )
         again = team(None, ["Paid."], ["Done."], store=store)
         outcomes = again.recover(lambda info: {"deps": paid})
         assert {key: each.text for key, each in outcomes.items()} == {"lead": "Done."}

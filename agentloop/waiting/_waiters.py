@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Gene
 from contextlib import aclosing, closing, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from threading import Lock, get_ident
+from threading import Lock, current_thread, get_ident, main_thread
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from agentloop.waiting import _threads as threads
@@ -174,8 +174,8 @@ class Waiter(ABC):
 
         def begin(loop: AbstractEventLoop) -> None:
             job.task = loop.create_task(perform(), context=context)
-            if job.cancelled:
-                job.task.cancel()
+            if job.cancelled:  # after its first step, or an awaitable would never be awaited
+                loop.call_soon(job.task.cancel)
 
         self._on_loop(begin)
         return job
@@ -284,8 +284,8 @@ class BlockingWaiter(Waiter):
             return
 
     async def _pause(self, seconds: float) -> None:
-        # In short steps, because on Windows Ctrl-C cannot interrupt a lock.
-        self._asleep.acquire(True, min(seconds, 0.5))
+        # The main thread waits in short steps, because on Windows Ctrl-C cannot interrupt a lock.
+        self._asleep.acquire(True, min(seconds, 0.5 if current_thread() is main_thread() else 10))
 
     def _on_loop(self, callback: Callable[[AbstractEventLoop], None]) -> None:
         loop = self.event_loop()

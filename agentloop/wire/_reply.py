@@ -37,6 +37,11 @@ def _blaming_the_reply() -> Iterator[None]:
         raise ResponseInvalid(message) from None
 
 
+def _check_names(delta: ToolCallDelta) -> None:
+    if not (isinstance(delta.tool_name, str) and isinstance(delta.call_id, str)):
+        raise TypeError("a call's name or id is not text")
+
+
 def _reported_usage(codec: Codec, endpoint: Endpoint, reply: Any) -> Usage | None:
     with suppress(Exception):  # the reply has failed already, and may have any shape
         if usage := codec.usage(reply):
@@ -150,6 +155,8 @@ class ReplyReader:
                         for delta in decoder.feed(self._json.parse(event)):
                             if not isinstance(delta.text, str):
                                 raise TypeError("a delta is not text")
+                            if isinstance(delta, ToolCallDelta):
+                                _check_names(delta)
                             steps.append(delta)
             except ProviderError:
                 yield steps + self._new_usage(decoder)

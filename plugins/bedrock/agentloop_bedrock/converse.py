@@ -335,7 +335,7 @@ class ConverseCodec(Codec):
 
     def _features_in(self, request: ModelRequest) -> set[Feature]:
         results = [result for message in request.messages for result in message.tool_results]
-        point = self._cache_point(request)
+        point = self._cache_point(request) or self._system_point(request)
         present = {
             Feature.STREAMING: request.tools,
             Feature.SYSTEM_PROMPT: request.system or request.output_schema,
