@@ -247,7 +247,11 @@ class Waiter(ABC):
             abandoned = True
             job.cancel()
             if job.task:  # a moment to close what it opened, before its loop may end
-                await self.until(lambda: job.done, time.monotonic() + CLEANUP_SECONDS)
+                interrupt, self.interrupt = self.interrupt, None
+                try:
+                    await self.until(lambda: job.done, time.monotonic() + CLEANUP_SECONDS)
+                finally:
+                    self.interrupt = interrupt
 
 
 def as_async(source: Generator[T, None, None] | AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:

@@ -15,6 +15,8 @@ from waits import wait_until
 
 from agentloop.testing import Reply, ScriptedServer, call
 
+pytestmark = pytest.mark.lengthy
+
 PROGRAM = Path(__file__).with_name("hosted_program.py")
 
 

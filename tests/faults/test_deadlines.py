@@ -13,6 +13,8 @@ import pytest
 from agentloop import errors
 from agentloop.testing import MODES, Reply, altered
 
+pytestmark = pytest.mark.lengthy
+
 # For a deadline of 0.1 s, with four runs side by side on a busy machine.
 ALLOWED_SECONDS = 1.0
 SSE = {"content-type": "text/event-stream"}

@@ -16,6 +16,8 @@ from agentloop import Agent, errors
 from agentloop.testing import Reply
 from agentloop.wire import HttpRequest
 
+pytestmark = pytest.mark.lengthy
+
 PROGRAM = """
 import asyncio, gc, os, sys, threading, time
 from agentloop import Agent

@@ -9,6 +9,8 @@ from scenes import chat_env
 
 from agentloop.testing import Reply
 
+pytestmark = pytest.mark.lengthy
+
 PROGRAM = """
 import os, resource, sys
 from agentloop import Agent, AgentLoopError

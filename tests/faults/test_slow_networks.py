@@ -13,6 +13,8 @@ from agentloop import errors
 from agentloop.testing import MODES
 from agentloop.wire.http import _pool
 
+pytestmark = pytest.mark.lengthy
+
 MIB = 2**20
 REPLY = b'{"choices": [{"message": {"content": "Got it."}, "finish_reason": "stop"}]}'
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"

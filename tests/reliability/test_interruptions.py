@@ -23,6 +23,8 @@ from agentloop.transcript import OUTCOME_UNKNOWN, Message, final_text
 
 from . import shop
 
+pytestmark = pytest.mark.lengthy
+
 WAYS = [
     (mode, way)
     for mode, way in product(MODES, ["exception", "ctrl-c", "deadline", "cancel", "abandon"])

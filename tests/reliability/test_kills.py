@@ -18,6 +18,8 @@ from agentloop.transcript import OUTCOME_UNKNOWN, final_text
 
 from . import shop, world
 
+pytestmark = pytest.mark.lengthy
+
 
 def work(command, env, log, random):
     """Run a worker, and kill it soon after a few more lines of its log. True if it was killed."""

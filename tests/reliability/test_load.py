@@ -26,6 +26,8 @@ from agentloop.waiting import BlockingWaiter, drive
 
 from . import shop
 
+pytestmark = pytest.mark.lengthy
+
 WAVES = 5
 MAX_CALLS = 2
 

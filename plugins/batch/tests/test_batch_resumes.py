@@ -13,6 +13,8 @@ from agentloop import Agent, Transcript
 from agentloop.errors import LoopBudgetExceeded, ProviderError, RunCancelled, StoreError
 from agentloop.testing import Reply
 
+pytestmark = pytest.mark.lengthy
+
 PROGRAM = """
 import asyncio, os, sys
 from agentloop import Agent, Settings, build_client

@@ -14,6 +14,8 @@ from agentloop_mcp import MCPServers, ServerUnavailable
 
 from agentloop.errors import ConfigurationError
 
+pytestmark = pytest.mark.lengthy
+
 KEY = "canary-7f3a9c1e"
 
 

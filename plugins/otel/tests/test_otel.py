@@ -199,6 +199,7 @@ async def leave_async(agent, count):
         return weakref.ref(events[0].context)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("count", range(1, 9))
 @pytest.mark.parametrize(
     "abandon",
