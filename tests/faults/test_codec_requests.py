@@ -211,4 +211,4 @@ def test_a_401_stands_when_renewing_does_not_help(server, mode, tokens, sent):
     with client_of(server, Cached(*tokens)) as client, pytest.raises(errors.AuthError) as caught:
         mode.complete(client, ASK)
     assert [each.headers["authorization"] for each in server.requests] == list(sent)
-    assert caught.value.request_sent
+    assert (caught.value.request_sent, caught.value.status_code) == (True, 401)

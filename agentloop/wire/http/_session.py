@@ -20,6 +20,7 @@ from agentloop.client import Call
 from agentloop.config import Settings
 from agentloop.errors import (
     AgentLoopError,
+    AuthError,
     ConfigurationError,
     ProviderError,
     ProviderTimeout,
@@ -176,6 +177,8 @@ class Exchange:
         try:
             await self._ask(renew, added)
             renewed = await self._credentials(request)
+        except AuthError:  # nothing better is to be had, so the server's own refusal stands
+            return response
         except BaseException as error:
             if isinstance(error, ProviderError):
                 error.request_sent = True
