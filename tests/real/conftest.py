@@ -13,27 +13,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+from programs import installed
 
 from agentloop import Settings
 
 HERE = Path(__file__).parent
 MODEL = "smollm2"
 CONTEXT = 320  # enough for the loop, and quick to overflow
-
-
-def installed(package, program):
-    from platformdirs import user_cache_path
-
-    prefix = user_cache_path("agentloop") / "test-servers" / package
-    if not (done := prefix / "installed").exists():
-        if not (micromamba := shutil.which("micromamba")):
-            pytest.fail(f"Put micromamba on PATH: these tests install {package} with it.")
-        shutil.rmtree(prefix, ignore_errors=True)  # an interrupted install
-        channel = ["--override-channels", "-c", "conda-forge"]
-        command = [micromamba, "create", "-y", "-p", prefix, *channel, f"{package}=*=cpu*"]
-        subprocess.run(command, check=True)
-        done.touch()
-    return prefix / "bin" / program
 
 
 def free_port():
@@ -77,7 +63,7 @@ def gguf():
 @pytest.fixture(scope="module")
 def llama_server(gguf, tmp_path_factory):
     port = free_port()
-    command = [installed("llama.cpp", "llama-server"), "-m", gguf, "--alias", MODEL]
+    command = [installed("llama.cpp=*=cpu*") / "llama-server", "-m", gguf, "--alias", MODEL]
     command += ["--chat-template-file", HERE / "smollm2.jinja", "-c", str(CONTEXT), "-np", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui"]
     url = f"http://127.0.0.1:{port}"
@@ -87,7 +73,7 @@ def llama_server(gguf, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ollama(gguf, tmp_path_factory):
-    program, folder = installed("ollama", "ollama"), tmp_path_factory.mktemp("ollama")
+    program, folder = installed("ollama=*=cpu*") / "ollama", tmp_path_factory.mktemp("ollama")
     url = f"http://127.0.0.1:{free_port()}"
     template = (HERE / "smollm2.gotmpl").read_text()
     recipe = f'FROM "{gguf}"\nPARAMETER num_ctx {CONTEXT}\nTEMPLATE """{template}"""\n'

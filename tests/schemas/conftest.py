@@ -13,6 +13,7 @@ import zipfile
 import pytest
 from agentloop_mcp import MCPServers
 from platformdirs import user_cache_path
+from programs import node_environment
 
 from agentloop import tool
 
@@ -88,17 +89,10 @@ def bfcl(bfcl_wheel):
     ]
 
 
-def install_node(folder):
-    if not (micromamba := shutil.which("micromamba")):
-        pytest.fail("Put micromamba on PATH: these tests install Node with it.")
-    channel = ["--override-channels", "-c", "conda-forge"]
-    subprocess.run([micromamba, "create", "-qy", "-p", folder, *channel, "nodejs=24"], check=True)
-
-
 @pytest.fixture(scope="session")
 def mcp():
     """The tools of all the servers."""
-    path = f"{fetched('node-24', install_node) / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    path = node_environment()["PATH"]
     npm = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
     schemas = []
     for package, (version, program, *arguments) in MCP_SERVERS.items():

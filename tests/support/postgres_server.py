@@ -15,9 +15,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psycopg
+from programs import CACHE, installed
 
 PASSWORD = "s3cret-of-the-tests"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentloop-tests"
 
 # Neither program runs as root, and another user may not be able to enter root's cache.
 IS_ROOT = os.geteuid() == 0
@@ -43,11 +43,7 @@ server_login_retry = 0.2
 def _postgres_programs():
     if folder := os.environ.get("AGENTLOOP_POSTGRES_BIN"):
         return Path(folder)
-    if not ((prefix := PROGRAMS / "postgresql") / "bin/postgres").exists():
-        install = ["micromamba", "create", "-y", "-q", "-p", prefix]
-        install += ["--override-channels", "-c", "conda-forge", "postgresql"]
-        subprocess.run(install, check=True)
-    return prefix / "bin"
+    return installed("postgresql", PROGRAMS)
 
 
 def _pgbouncer_program():

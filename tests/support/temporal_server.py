@@ -5,23 +5,14 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
+
+from programs import installed
 
 SETTINGS = (
     "frontend.enableServerVersionCheck=false",
     # The default of 20 makes each step wait about 80 ms for its turn.
     "history.transferProcessorMaxPollRPS=1000",
 )
-
-
-def _program():
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    prefix = cache / "agentloop-tests" / "temporal"
-    if not (program := prefix / "bin" / "temporal").exists():
-        install = ["micromamba", "create", "-y", "-q", "-p", prefix]
-        install += ["--override-channels", "-c", "conda-forge", "temporalio-cli"]
-        subprocess.run(install, check=True)
-    return program
 
 
 @contextmanager
@@ -31,7 +22,15 @@ def temporal_server():
     for _ in range(3):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        start = [_program(), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port)]
+        start = [
+            installed("temporalio-cli") / "temporal",
+            "server",
+            "start-dev",
+            "--ip",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
         start += ["--headless", "--disable-config-file", "--log-level", "never"]
         start += [word for setting in SETTINGS for word in ("--dynamic-config-value", setting)]
         with subprocess.Popen(start, env=_environment(), stdout=subprocess.DEVNULL) as server:
@@ -49,7 +48,14 @@ def _environment():
 
 
 def _comes_up(server, address):
-    ready = [_program(), "workflow", "count", "--address", address, "--disable-config-file"]
+    ready = [
+        installed("temporalio-cli") / "temporal",
+        "workflow",
+        "count",
+        "--address",
+        address,
+        "--disable-config-file",
+    ]
     deadline = time.monotonic() + 60
     while server.poll() is None and time.monotonic() < deadline:
         if not subprocess.run(ready, env=_environment(), capture_output=True).returncode:

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from programs import CACHE, node_environment
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs/examples/chat"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentloop-tests"
 TEST_PACKAGES = ["@ag-ui/client@^1.0.5", "playwright-core@^1.66"]
 
 
@@ -59,14 +59,6 @@ def uvicorn(app, *arguments, **variables):
 def shop_server(folder, store=None, *arguments, lease_seconds=3):
     variables = {"SHOP_STORE": store or str(folder / "chats.db"), "SHOP_LEASE": str(lease_seconds)}
     return uvicorn("web_shop:create_app", *arguments, SHOP_FOLDER=str(folder), **variables)
-
-
-def node_environment():
-    if not ((node := CACHE / "node-24") / "bin/node").exists():
-        install = ["micromamba", "create", "-y", "-q", "-p", node]
-        install += ["--override-channels", "-c", "conda-forge", "nodejs=24"]
-        subprocess.run(install, check=True)
-    return os.environ | {"PATH": f"{node / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
 
 def node_modules():

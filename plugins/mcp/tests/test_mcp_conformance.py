@@ -1,7 +1,6 @@
 """Every client scenario of the official conformance suite, at each protocol version that it has."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -9,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from programs import CACHE, node_environment
 
 pytestmark = [pytest.mark.mcp, pytest.mark.timeout(1800)]
 
@@ -20,14 +20,7 @@ GUIDE = Path(__file__).parents[3] / "docs" / "guides" / "mcp.md"
 @pytest.fixture(scope="module")
 def suite():
     """Runs the suite's command. Node and the suite are installed on first use."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentloop-tests"
-    node, folder = cache / "node-24", cache / f"mcp-conformance-{VERSION}"
-    if not (node / "bin" / "node").exists():
-        install = ["micromamba", "create", "-y", "-q", "-p", node]
-        subprocess.run(
-            [*install, "--override-channels", "-c", "conda-forge", "nodejs=24"], check=True
-        )
-    path = {"PATH": f"{node / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    folder, environment = CACHE / f"mcp-conformance-{VERSION}", node_environment()
     program = folder / "node_modules/@modelcontextprotocol/conformance/dist/index.js"
     if not program.exists():
         install = [
@@ -38,11 +31,11 @@ def suite():
             f"@modelcontextprotocol/conformance@{VERSION}",
         ]
         quietly = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-        subprocess.run([*install, *quietly], env=os.environ | path, check=True)
+        subprocess.run([*install, *quietly], env=environment, check=True)
 
     def run(*words, **variables):
         command = ["node", "-r", HERE / "loopback.cjs", program, *words]
-        env = os.environ | path | variables
+        env = environment | variables
         return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
     return run

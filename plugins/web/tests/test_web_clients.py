@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from web_servers import node_environment, node_modules, shop_server
+from programs import node_environment
+from web_servers import node_modules, shop_server
 
 pytestmark = [pytest.mark.web, pytest.mark.timeout(600)]
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 from agentloop_openai.testing import chat_reply
+from programs import node_environment
 from scenes import chat_env
-from web_servers import EXAMPLE, chromium, node_environment, node_modules
+from web_servers import EXAMPLE, chromium, node_modules
 
 from agentloop.testing import altered, call
 from agentloop.transcript import ThinkingPart
