@@ -291,3 +291,27 @@ def test_of_two_processes_that_approve_at_once_only_one_runs_the_call(store):
     assert loser in ("ConversationBusy", "ConfigurationError")
     assert [answer.content for answer in results(store.load("order"))] == ["ok"]
     assert [info.status for info in store.conversations()] == ["completed"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(("decision", "ran"), [(True, ["first"]), (False, [])])
+def test_an_approval_is_not_spent_while_its_tool_is_missing(mode, is_nested, decision, ran):
+    class Source(list):
+        def current_tools(self):
+            return self
+
+    source, deps = Source([refund]), []
+    agent = Agent([source], client=FakeClient(FIRST, "Done."), name="clerk")
+    if is_nested:
+        client = FakeClient(call("clerk", task="Refund."), "Done.")
+        agent = Agent([agent.as_tool("Refunds.")], client=client)
+    with pytest.raises(ApprovalRequired) as paused:
+        mode.run(agent, deps=deps)
+    transcript = paused.value.transcript
+    source.clear()
+    with pytest.raises(ConfigurationError, match="no tool 'refund' now"):
+        mode.run(agent, transcript, deps=deps, decisions={"first": True})
+    assert [each.id for each in transcript.waiting_calls()] == ["first"]
+    source += [refund] * decision
+    assert mode.run(agent, transcript, deps=deps, decisions={"first": decision}).text == "Done."
+    assert deps == ran

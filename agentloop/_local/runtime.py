@@ -229,10 +229,13 @@ class LocalRuntime:
         if (plan := self._plans.get(setup)) is None:
             self._check_prices()
             plan = await self._with_system(setup.plan)
-        self._tools = tools = setup.tools_for(deps)
+        tools, switched_off = setup.tools_for(deps)
+        self._tools = tools
         if tools is not plan.tools and list(tools.items()) != list(plan.tools.items()):
             schemas = tuple(tool.schema for tool in tools.values())
             plan = Plan(tools, plan.template.model_copy(update={"tools": schemas}), plan.options)
+        if switched_off != plan.switched_off:
+            plan = plan._replace(switched_off=switched_off)
         self._plans[setup] = plan
         return plan
 

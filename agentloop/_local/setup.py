@@ -67,13 +67,14 @@ class Setup:
         for tool in self._taking_deps:
             tool.check_deps(deps)
 
-    def tools_for(self, deps: object) -> dict[str, AnyTool]:
-        """The tools that are on now."""
+    def tools_for(self, deps: object) -> tuple[dict[str, AnyTool], frozenset[str]]:
+        """The tools that are on now, and the names of those that are off."""
         if not (self.sources or self._has_switches):
-            return self.tools
+            return self.tools, frozenset()
         listed = [tool for source in self.sources for tool in source.current_tools()]
         tools = by_name([*self.own_tools.values(), *listed])
-        return _with_search({name: tool for name, tool in tools.items() if _is_on(tool, deps)})
+        on = {name: tool for name, tool in tools.items() if _is_on(tool, deps)}
+        return _with_search(on), frozenset(tools.keys() - on.keys())
 
     def _find_team(self) -> dict[str | None, "Setup"]:
         """Each agent that handoffs lead to. A further one of a name stands for the nearer one."""

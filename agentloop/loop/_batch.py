@@ -51,6 +51,7 @@ class Batch:
         self._tools, offer = plan.tools, run.transcript.offer
         if offer and offer.tools is not None and offer.tools != tuple(plan.tools):
             self._tools = {name: plan.tools[name] for name in offer.tools if name in plan.tools}
+        self._switched_off = plan.switched_off
         self._running: dict[ToolJob, _Running] = {}
         self._started_earlier = set(run.transcript.started_calls)
 
@@ -83,6 +84,8 @@ class Batch:
     async def _review(self, calls: list[ToolCallPart]) -> deque[Cleared]:
         """Answer the calls that cannot run. While any waits, only those decided on are ready."""
         review = Review(self._run, self._tools, self._started_earlier)
+        if self._switched_off is not None:
+            review.check_tools(calls, self._switched_off)
         await review.check_edits(calls)
         ready: list[Cleared] = []
         any_waits = False

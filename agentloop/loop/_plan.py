@@ -44,11 +44,15 @@ class ToolTraits(Protocol):
 
 
 class Plan(NamedTuple):
-    """The tools that are on, by name; the request without its messages; and the settings."""
+    """The tools that are on, by name; the request without its messages; and the settings.
+
+    `switched_off` names the tools that `enabled` has left out. It is None if that is not known.
+    """
 
     tools: Mapping[str, ToolTraits]
     template: ModelRequest
     options: LoopOptions
+    switched_off: frozenset[str] | None = None
 
     @property
     def starts_early(self) -> bool:

@@ -66,6 +66,20 @@ class Review:
     def __init__(self, run: Run, tools: Mapping[str, ToolTraits], started: set[str]) -> None:
         self._run, self._tools, self._started = run, tools, started
 
+    def check_tools(self, calls: list[ToolCallPart], switched_off: frozenset[str]) -> None:
+        """Refuse to spend an approval on a tool that is missing, and may be there later."""
+        for call in calls:
+            name, state = call.tool_name, self._run.transcript.call_states.get(call.id)
+            if not state or name in self._tools or name in switched_off or call.id in self._started:
+                continue
+            decision = self._run.decisions.get(call.id, state.approved and not state.waits_for)
+            if decision is True or isinstance(decision, Allow):
+                raise ConfigurationError(
+                    f"The call {call.id!r} is approved, but the agent has no tool {name[:100]!r} "
+                    "now. If that is an MCP server's, the server may be starting or down. The "
+                    "call still waits: approve it again once the tool is there, or deny it."
+                )
+
     async def check_edits(self, calls: list[ToolCallPart]) -> None:
         """Refuse a person's invalid edit before any decision takes effect."""
         run = self._run

@@ -148,7 +148,7 @@ class Session:
         hooks = tuple(self._runtime.hook_names)
         if self._plan is None:  # making it has failed, and that ends the run
             return PlanFacts(hooks=hooks)
-        tools, template, options = await self._current_plan()
+        tools, template, options, _ = await self._current_plan()
         return PlanFacts(
             hooks=hooks,
             tools={
