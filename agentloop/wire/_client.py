@@ -23,6 +23,7 @@ from agentloop.wire._endpoint import Endpoint
 from agentloop.wire._history import BodyEncoder, listed
 from agentloop.wire._reply import Prepared, ReplyReader, decode_reply
 from agentloop.wire.http import HttpRequest, Transport
+from agentloop.wire.http._credentials import secrets_within
 from agentloop.wire.http._session import Exchange, Session, checked_headers, timed_out
 from agentloop.wire.media._lessons import Lessons, MediaChoice, Trial
 from agentloop.wire.schemas._translation import Translation
@@ -267,7 +268,7 @@ class WireClient(Client):
     ) -> ProviderError:
         marked = [value for value in self.endpoint.headers.values() if isinstance(value, Secret)]
         values = [*marked, *request.extra_headers.values()]
-        secrets = [*sent, *(word for value in values for word in value.split()[-1:])]
+        secrets = [*sent, *(piece for value in values for piece in secrets_within(value))]
         secrets += [secret for tool in request.hosted_tools for secret in tool.credentials()]
         message = " ".join(scrub(str(error), secrets)[:MAX_MESSAGE_CHARACTERS].split())
         status = f" (HTTP {error.status_code})" if error.phase == "status" else ""

@@ -1,13 +1,13 @@
 """A server that speaks a codec's API, and the URLs of its requests."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import urlencode, urlsplit
 
 from agentloop.provider import Usage
 from agentloop.wire._codec import Target
-from agentloop.wire.http import HttpRequest
+from agentloop.wire.http._credentials import Credentials
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Endpoint:
         cold_start_seconds: How long a 503 may mean that the server is still starting.
         request_id_headers: Where a reply may give its id.
         credentials: Gives the headers to add to a request, each time that one is sent: a
-            signature, or a token that expires. It may block. Its values are scrubbed from errors.
+            signature, or a token that expires. It may block, or be async. If it has a method
+            `renew(refused_headers)`, that is called after a 401. Errors never show its values.
         own_hosts: The vendor's own hosts, with their subdomains: `()` for a provider that has
             none. If this is given and `url` is elsewhere, `Usage.host` says where, so that the
             vendor's prices are not applied. This machine counts as a proxy for the vendor.
@@ -36,7 +37,7 @@ class Endpoint:
     reports_cost: bool = False
     cold_start_seconds: float = 0.0
     request_id_headers: tuple[str, ...] = ("x-request-id", "request-id")
-    credentials: Callable[[HttpRequest], Mapping[str, str]] | None = field(default=None, repr=False)
+    credentials: Credentials | None = field(default=None, repr=False)
     own_hosts: tuple[str, ...] | None = None
 
     @cached_property

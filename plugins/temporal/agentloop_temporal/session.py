@@ -148,7 +148,7 @@ class Session:
         hooks = tuple(self._runtime.hook_names)
         if self._plan is None:  # making it has failed, and that ends the run
             return PlanFacts(hooks=hooks)
-        tools, template, options, _ = await self._current_plan()
+        tools, template, options, switched_off = await self._current_plan()
         return PlanFacts(
             hooks=hooks,
             tools={
@@ -158,6 +158,7 @@ class Session:
             max_tokens=template.max_tokens,
             tool_choice=template.tool_choice,
             options=options,
+            switched_off=tuple(sorted(switched_off or ())),
         )
 
     async def _review(self, transcript: Transcript) -> Findings:

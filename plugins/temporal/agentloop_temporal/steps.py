@@ -65,6 +65,7 @@ class PlanFacts(Record):
     max_tokens: int | None = None
     tool_choice: ToolChoice | None = None
     options: LoopOptions = Field(default_factory=LoopOptions)
+    switched_off: tuple[str, ...] | None = None
 
     @property
     def checksum(self) -> int:

@@ -252,7 +252,8 @@ class WorkflowRuntime:
         template = ModelRequest(
             messages=(), max_tokens=facts.max_tokens, tool_choice=facts.tool_choice
         )
-        return Plan(cast(Mapping[str, ToolTraits], facts.tools), template, facts.options)
+        off = None if facts.switched_off is None else frozenset(facts.switched_off)
+        return Plan(cast(Mapping[str, ToolTraits], facts.tools), template, facts.options, off)
 
     async def _turn_to(self, agent: str | None) -> None:
         self._dispatcher.active_agent = agent

@@ -310,3 +310,19 @@ async def test_an_agent_that_cannot_work_here_is_refused_when_the_worker_is_made
     ):
         with pytest.raises(ConfigurationError, match=reason):
             AgentWorker(fleet.client, agents, task_queue=fleet.queue)
+
+
+async def test_an_approval_is_not_spent_on_a_worker_that_lacks_the_tool(fleet):
+    wanted = call("add", a=1, b=2)
+    whole = Agent([tool(add, needs_approval=True)], client=FakeClient(wanted, "3."), name="a")
+    async with fleet.serving(whole) as conversations:
+        conversation = await conversations.start("a", "Go")
+        with pytest.raises(ApprovalRequired):
+            await conversation.result()
+    async with fleet.serving(whole.replace(tools=[])):
+        await conversation.resume({wanted.id: True})
+        with pytest.raises(ConfigurationError, match="still waits"):
+            await conversation.result()
+    async with fleet.serving(whole):
+        await conversation.resume({wanted.id: True})
+        assert results((await conversation.result()).transcript)[0].content == "3"
