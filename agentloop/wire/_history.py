@@ -131,8 +131,11 @@ class BodyEncoder:
             offer = b"%b:%b%b}," % (dump(within), beside, offer.removesuffix(b","))
         opening = _left_open(fields) + offer + dump(codec.history_field) + b":["
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
-        history = b",".join(filter(None, (preamble, self._encoded, last)))
-        return b"".join((opening, history, b"]}"))
+        # In one join, since the history may be megabytes long.
+        pieces = [
+            each for piece in (preamble, self._encoded, last) if piece for each in (b",", piece)
+        ]
+        return b"".join((opening, *pieces[1:], b"]}"))
 
     def _encode_last(self, request: ModelRequest) -> bytes:
         """The last message stays apart from the others, because it may change or be marked."""
