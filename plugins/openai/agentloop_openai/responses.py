@@ -136,8 +136,9 @@ class ResponsesCodec(OpenAIStyleCodec):
     def encode_preamble(self, request: ModelRequest) -> Items:
         """The system prompt. As `instructions`, newer models would put it outside the cache."""
         role = "developer" if self.traits.is_openais else "system"
-        content = self.system_content(request, "input_text")
-        return [{"role": role, "content": content}] if content else []
+        if not request.system:
+            return []
+        return [{"role": role, "content": self.system_content(request, "input_text")}]
 
     def can_replay(self, origin: Origin) -> bool:
         """Whether the server still knows what the turn refers to."""

@@ -167,6 +167,14 @@ def test_a_lone_prompt_writes_only_a_system_prompt_that_is_used_again(agent, ser
 
 
 @both_apis
+@pytest.mark.parametrize("cache", [None, True, False])
+@pytest.mark.parametrize("system", [None, ""])
+def test_without_a_system_prompt_the_user_speaks_first(sent, api, cache, system):
+    body = sent(api, model="gpt-6.2-sol", system=system, model_options=ModelOptions(cache=cache))
+    assert [each["role"] for each in body.get("input") or body["messages"]] == ["user"]
+
+
+@both_apis
 def test_the_cache_can_be_turned_off(sent, server, api):
     options = ModelOptions(cache=False)
     body = sent(api, model="gpt-6.2-sol", system="Be brief.", model_options=options)
