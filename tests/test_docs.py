@@ -19,6 +19,7 @@ def pages():
             yield pytest.param(text, id=str(path.relative_to(ROOT)), marks=marks_of(text))
 
 
+@pytest.mark.lengthy
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("page", list(pages()))
 def test_the_code_on_a_page_runs(page, server, tmp_path):

@@ -20,6 +20,8 @@ from scenes import chat_env
 
 from agentloop.testing import Reply, call
 
+pytestmark = pytest.mark.lengthy
+
 EXAMPLES = Path(__file__).parents[1] / "docs/examples"
 
 

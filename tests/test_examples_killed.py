@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
+import pytest
 from agentloop_openai.testing import chat_reply
 from scenes import chat_env
 
 from agentloop.testing import Reply, call
+
+pytestmark = pytest.mark.lengthy
 
 EXAMPLES = Path(__file__).parents[1] / "docs/examples"
 

@@ -12,6 +12,8 @@ from scenes import Summaries
 from agentloop import Agent, AgentLoopError, ModelOptions, ToolError, errors, hookimpl
 from agentloop.testing import Recorder, Reply, altered, call
 
+pytestmark = pytest.mark.lengthy
+
 CONTENT = "confidential"
 
 

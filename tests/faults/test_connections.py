@@ -19,6 +19,8 @@ from agentloop.events import TextDelta
 from agentloop.testing import Reply, altered, call
 from agentloop.wire.http import _pool as pool
 
+pytestmark = pytest.mark.lengthy
+
 FORK = """
 import asyncio, os, sys, warnings
 from agentloop import Agent

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import httpx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scenes import add
@@ -17,6 +18,8 @@ from agentloop.transcript import ImagePart
 from agentloop.wire import WireClient
 from agentloop.wire._failures import retry_after
 from agentloop.wire._sse import EventParser
+
+pytestmark = pytest.mark.lengthy
 
 ROUNDS = 150
 ODD = [None, True, -1, 1.5, 10**30, 1e400, "", "x", "\udce9", [], [None], [[]], {}, {"a": None}]

@@ -11,6 +11,8 @@ from agentloop import Agent, Settings, build_client
 from agentloop.fallback import Fallback
 from agentloop.testing import MODES, Reply, ScriptedServer, altered, call
 
+pytestmark = pytest.mark.lengthy
+
 DEADLINE_SECONDS = 4.0
 
 

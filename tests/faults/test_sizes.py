@@ -12,6 +12,8 @@ from agentloop import Transcript, errors
 from agentloop.testing import Mode, Reply, altered, call
 from agentloop.wire.http import _response
 
+pytestmark = pytest.mark.lengthy
+
 MIB = 2**20
 SSE, GZIP = {"content-type": "text/event-stream"}, {"content-encoding": "gzip"}
 BLOCK = b"x" * 2**16

@@ -18,6 +18,8 @@ from agentloop.testing import ScriptedServer
 from agentloop.wire.http import _pool
 from agentloop.wire.http._network import Network, parse_url
 
+pytestmark = pytest.mark.lengthy
+
 LOGIN = "ann:p%40ss-word"
 
 

@@ -171,7 +171,11 @@ def check(tried):
 
 @pytest.mark.parametrize(
     "seeds",
-    [*([seed] for seed in range(24)), pytest.param(range(24, 500), marks=pytest.mark.soak)],
+    [
+        *([seed] for seed in range(4)),
+        *(pytest.param([seed], marks=pytest.mark.lengthy) for seed in range(4, 24)),
+        pytest.param(range(24, 500), marks=pytest.mark.soak),
+    ],
     ids=lambda seeds: str(seeds[0]),
 )
 @pytest.mark.timeout(1800)

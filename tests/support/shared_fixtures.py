@@ -21,9 +21,15 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=MODES, ids=str)
+@pytest.fixture(
+    params=[
+        pytest.param(each, marks=() if each.is_async == each.streamed else pytest.mark.lengthy)
+        for each in MODES
+    ],
+    ids=str,
+)
 def mode(request):
-    """Runs a test as sync and async, plain and streamed."""
+    """Runs a test as sync and async, plain and streamed. The quick run takes two of the four."""
     return request.param
 
 

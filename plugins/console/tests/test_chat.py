@@ -9,6 +9,8 @@ from agentloop_openai.testing import chat_reply
 
 from agentloop.testing import call
 
+pytestmark = pytest.mark.lengthy
+
 SLOW = """
 import os, time
 from agentloop import current_call, tool

@@ -7,6 +7,8 @@ from agentloop_openai.testing import chat_reply
 
 from agentloop.testing import Reply, call
 
+pytestmark = pytest.mark.lengthy
+
 UP, ALT_ENTER = "\x1b[A", "\x1b\r"
 
 

@@ -17,6 +17,8 @@ from mcp.client.oauth import BearerAuth
 from agentloop.errors import ConfigurationError
 from agentloop.testing import Reply
 
+pytestmark = pytest.mark.lengthy
+
 HELLO = {
     "protocolVersion": "2025-06-18",
     "capabilities": {"tools": {}},

@@ -12,6 +12,8 @@ from scenes import chat_env
 
 from agentloop.testing import call
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.parametrize(
     ("keys", "expected"), [(["4\r", "2\r"], "accept guests=4 room='red'"), (["\x03"], "cancel")]

@@ -17,6 +17,8 @@ from scenes import results
 from agentloop import Agent, tool
 from agentloop.testing import FakeClient, call
 
+pytestmark = pytest.mark.lengthy
+
 SCRIPT = str(Path(__file__).with_name("shop_server.py"))
 KEY = "canary-7f3a9c1e"
 
