@@ -315,3 +315,11 @@ def test_a_secret_that_spans_a_paused_turn_and_its_continuation_is_seen_whole(mo
     client = FakeClient(reply(f"It is {CANARY[:3]}", stop=StopReason.PAUSED), f"{CANARY[3:]}.")
     result = mode.run(Agent(client=client, hooks=[hook(after_response=after_response)]))
     assert result.text == "It is 123[ssn]."
+
+
+def test_a_rewritten_prompt_keeps_the_metadata_that_the_guard_does_not_set():
+    rewritten = Message.from_prompt("Hidden.", metadata={"card": None})
+    agent = Agent(client=FakeClient("Yes."), hooks=[hook(before_prompt=lambda: rewritten)])
+    prompt = Message.from_prompt("4111", metadata={"card": "4111", "tab": 2})
+    kept = agent.run_result(prompt).transcript.messages[0]
+    assert (kept.text, kept.metadata) == ("Hidden.", {"card": None, "tab": 2})

@@ -247,6 +247,16 @@ def test_a_fork_is_another_conversation_up_to_a_message(mode):
     assert result.summary.conversation_id != transcript.conversation_id
 
 
+def test_no_call_of_a_fork_gets_a_reserved_id(mode):
+    wanted = call("add", a=1, b=1)
+    agent = Agent([add], client=FakeClient(wanted, "Two.", wanted, "Deux."))
+    transcript = mode.run(agent).transcript
+    fork = transcript.fork(transcript.messages[0].id)
+    fork.reserve_call_ids(transcript.call_ids())
+    (again,) = mode.run(agent, saved(fork)).transcript.messages[1].tool_calls
+    assert transcript.messages[1].tool_calls[0].id == wanted.id != again.id
+
+
 def arriving(wanted, index=0):
     text = json.dumps(wanted.arguments)
     return [

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import chain, takewhile
 from typing import Any, Literal, Self
@@ -19,6 +19,7 @@ from agentloop.transcript._messages import Message, Prompt, StopReason, from_ver
 from agentloop.transcript._parts import ToolCallPart, ToolResultPart
 
 FORMAT_VERSION = 2
+RESERVED_IDS_NOTE = "reserved_call_ids"
 OUTCOME_UNKNOWN = (
     "This call started but was interrupted, so its outcome is unknown. "
     "It may have taken effect: check before you repeat it."
@@ -171,9 +172,16 @@ class Transcript(Record):
                 yield from sub_agent.open_calls()
 
     def call_ids(self) -> set[str]:
-        """The id of every call that was ever made here, or by a sub-agent."""
-        ids = {call.id for message in self.messages for call in message.tool_calls}
+        """The id of every call that was ever made here, or by a sub-agent, or is reserved."""
+        reserved: Any = self.notes.get(RESERVED_IDS_NOTE, [])
+        ids = {call.id for message in self.messages for call in message.tool_calls}.union(reserved)
         return ids.union(*(each.call_ids() for runs in self.sub_agents.values() for each in runs))
+
+    def reserve_call_ids(self, ids: Iterable[str]) -> None:
+        """Let no later call have one of these ids, such as those of the calls that a fork drops."""
+        if unused := set(ids) - self.call_ids():
+            reserved: Any = self.notes.get(RESERVED_IDS_NOTE, [])
+            self.apply(entries.Note(key=RESERVED_IDS_NOTE, value=[*reserved, *sorted(unused)]))
 
     def tools_run(self) -> list[str]:
         """The tool's name for each call since the last prompt that has a result, or has started."""
