@@ -9,13 +9,17 @@ from typing import TypeVar
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from agentloop import Deny
+from agentloop.decisions import Decision
 from agentloop.errors import ConfigurationError, ConversationBusy, RunEnded, StoreError
+from agentloop.loop import admitted
 from agentloop.transcript import Message, Transcript
 from agentloop_web import view
 from agentloop_web.chats import UNFINISHED, Chat, with_inbox_read
+from agentloop_web.guarding import Guarded, guard
 from agentloop_web.runs import MAX_FAILED_TRIES, Runs
 from agentloop_web.scene import failure_of
-from agentloop_web.submissions import Submission
+from agentloop_web.submissions import DECLINED, Submission
 
 # Longer than a dead server's claim lasts by default.
 BUSY_SECONDS = 45.0
@@ -46,7 +50,7 @@ class _Rewrites(BaseModel):
 
 async def submit(runs: Runs, chat: Chat, submission: Submission) -> tuple[Transcript, int]:
     """Act on a request. Returns the transcript, and how many of its messages came before that."""
-    return await _until_free(chat, partial(_submit, runs, chat, submission))
+    return await _until_free(chat, _Request(runs, chat, submission).attempt)
 
 
 async def stop(runs: Runs, chat: Chat) -> None:
@@ -79,34 +83,83 @@ async def _until_free(chat: Chat, action: Callable[[], Awaitable[T]]) -> T:
     raise HTTPException(409, "The chat is busy. Try again later.")
 
 
-async def _submit(runs: Runs, chat: Chat, submission: Submission) -> tuple[Transcript, int]:
-    transcript, prompt, prompts = chat.transcript, submission.prompt, chat.prompts()
-    known_before = len(transcript.messages)
-    stored = next((each for each in prompts if prompt and each.id == prompt.id), None)
-    if submission.answer_id and submission.answer_id not in map(view.answer_id, prompts):
-        raise HTTPException(409, OUT_OF_DATE)
-    if prompt and not stored:
-        if transcript.has_message(prompt.id) or prompt.id in _Rewrites.of(transcript).dropped:
+class _Request:
+    """A submission, through all the tries that it takes."""
+
+    def __init__(self, runs: Runs, chat: Chat, submission: Submission) -> None:
+        self._runs, self._chat, self._submission = runs, chat, submission
+        self._guarded_edit: Guarded | None = None
+
+    async def attempt(self) -> tuple[Transcript, int]:
+        chat, submission = self._chat, self._submission
+        transcript, prompt, prompts = chat.transcript, submission.prompt, chat.prompts()
+        known_before = len(transcript.messages)
+        stored = next((each for each in prompts if prompt and each.id == prompt.id), None)
+        if submission.answer_id and submission.answer_id not in map(view.answer_id, prompts):
             raise HTTPException(409, OUT_OF_DATE)
-        transcript = await _send(runs, chat, prompt)
-    elif stored and submission.rewrite and not _is_repeated(chat, submission, stored):
-        await _stop(runs, chat)
-        branch = _branch(chat, submission, stored)
-        chat.turn_to(chat.revision + 1)
-        transcript = await runs.start(chat, branch)
-    elif decisions := submission.decisions_for(transcript):
-        if chat.status == "running":
+        if prompt and not stored:
+            if transcript.has_message(prompt.id) or prompt.id in _Rewrites.of(transcript).dropped:
+                raise HTTPException(409, OUT_OF_DATE)
+            transcript = await self._send(prompt)
+        elif stored and submission.rewrite and not _is_repeated(chat, submission, stored):
+            transcript = await self._rewrite(stored)
+        elif decisions := submission.decisions_for(transcript):
+            transcript = await self._decide(decisions)
+        return transcript, known_before
+
+    async def _send(self, prompt: Message) -> Transcript:
+        chat, submission = self._chat, self._submission
+        chat.last_prompt_id = prompt.id
+        queued = _stamped(prompt, chat, chat.revision, steered=True)
+        decisions = submission.decisions_for(chat.transcript)
+        decisions = {id: each for id, each in decisions.items() if id not in submission.cancelled}
+        if decisions and not chat.transcript.inbox:
+            # As a prompt the message would give the calls up. In the inbox it waits for them.
+            return await self._decide(decisions, queued)
+        if chat.status != "running":
+            return await self._runs.start(chat, _stamped(prompt, chat, chat.revision))
+        await chat.archive.steer(partial(chat.archive.store.send, chat.conversation_id, queued))
+        self._runs.succeed(chat)
+        return chat.transcript
+
+    async def _decide(
+        self, decisions: dict[str, Decision], then: Message | None = None
+    ) -> Transcript:
+        """A denial's reason is the user's own text. If a guard refuses it, the denial stands."""
+        if self._chat.status == "running":
             raise ConversationBusy
-        transcript = await runs.start(chat, Transcript(), decisions)
-    return transcript, known_before
+        start = self._chat.transcript.working_copy()
+        start.inbox = []  # the store has those messages, and the guards have seen them
+        if then:
+            start.inbox, start.budget_start = [then], len(start.charges)
+        for call_id, decision in decisions.items():
+            if isinstance(decision, Deny) and decision != DECLINED:
+                reason = Message.from_prompt(decision.reason)
+                verdict, entries = await guard(self._runs.agent, self._chat, start, reason)
+                decisions[call_id] = DECLINED if isinstance(verdict, Deny) else Deny(verdict.text)
+                for entry in entries:
+                    start.apply(entry)
+        return await self._runs.start(self._chat, start, decisions)
 
-
-async def _send(runs: Runs, chat: Chat, prompt: Message) -> Transcript:
-    if chat.status != "running":
-        return await runs.start(chat, _stamped(prompt, chat, chat.revision))
-    prompt = _stamped(prompt, chat, chat.revision, steered=True)
-    await chat.archive.steer(partial(chat.archive.store.send, chat.conversation_id, prompt))
-    return chat.transcript
+    async def _rewrite(self, stored: Message) -> Transcript:
+        chat, submission = self._chat, self._submission
+        if submission.rewrite == "edit" and chat.is_under_way and not self._guarded_edit:
+            # Before the run is stopped, so that an edit which is refused changes nothing.
+            history = _branch(chat, submission, stored)
+            edit = history.messages.pop()
+            self._guarded_edit = await guard(self._runs.agent, chat, history, edit)
+            admitted(self._guarded_edit.verdict)
+        await _stop(self._runs, chat)
+        branch = _branch(chat, submission, stored)
+        if self._guarded_edit:
+            verdict, entries = self._guarded_edit
+            branch.messages[-1] = _stamped(admitted(verdict), chat, chat.revision + 1)
+            branch.accepted = len(branch.messages)  # so that the guards see it once
+            for entry in entries:
+                branch.apply(entry)
+        chat.turn_to(chat.revision + 1)
+        chat.last_prompt_id = stored.id
+        return await self._runs.start(chat, branch)
 
 
 async def _stop(runs: Runs, chat: Chat) -> None:
@@ -148,6 +201,8 @@ def _branch(chat: Chat, submission: Submission, stored: Message) -> Transcript:
         branch.messages[place] = _stamped(stored, chat, revision)
     # What a chat has spent stays spent, or a limit on it would end with each edit.
     branch.charges, branch.budget_start = transcript.charges, len(transcript.charges)
+    # Some model servers reuse call ids, and a late decision must not fit a call of this revision.
+    branch.reserve_call_ids(transcript.call_ids())
     rewrites = _Rewrites.of(transcript)
     rewrites.requests += [submission.fingerprint()] if submission.key else []
     rewrites.dropped += [m.id for m in transcript.messages[place + 1 :] if m.written_by_user]

@@ -78,7 +78,7 @@ class ChatApp:
         self._recovery = Recovery(self._archive, self._runs, deps_for and partial(_call, deps_for))
         self._search: asyncio.Task[None] | None = None
         self._app = Starlette(
-            routes=self._routes(),
+            routes=self._routes(agent),
             exception_handlers=http.EXCEPTION_HANDLERS,
             lifespan=self.lifespan,
             max_body_size=max_body_bytes,
@@ -111,14 +111,15 @@ class ChatApp:
             self._search = asyncio.create_task(searching, context=Context())
         return self._search
 
-    def _routes(self) -> list[Route]:
+    def _routes(self, agent: Agent) -> list[Route]:
+        server_tools = {name for name, tool in agent.plan.tools.items() if not tool.external}
         post = partial(Route, methods=["POST"])
         return [
             post("/ai-sdk", partial(self._post, ai_sdk.AISDKPost, _AI_SDK_HEADERS)),
             Route("/ai-sdk/{chat}/messages", partial(self._history, ai_sdk.history)),
             Route("/ai-sdk/{chat}/stream", self._resume),
             post("/ai-sdk/{chat}/stop", self._stop),
-            post("/ag-ui", partial(self._post, agui.AGUIPost, {})),
+            post("/ag-ui", partial(self._post, partial(agui.AGUIPost, server_tools), {})),
             Route("/ag-ui/{chat}/messages", partial(self._history, agui.history)),
             post("/ag-ui/{chat}/stop", self._stop),
         ]

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TypeVar
 
 from agentloop.errors import ConfigurationError, RunCancelled
@@ -93,11 +94,13 @@ class Chat:
 
     Attributes:
         status: Of its last run, "running" or `UNFINISHED`; None if nothing is stored.
+        last_prompt_id: The newest message that the request has found or brought.
     """
 
     def __init__(self, archive: Archive, user: User, id: str, revision: int = 0) -> None:
         self.archive, self.user, self._id = archive, user, id
         self._prefix = archive.prefix(user.owner, id)
+        self.last_prompt_id: str | None = None
         self.turn_to(revision)
 
     def turn_to(self, revision: int) -> None:
@@ -108,7 +111,16 @@ class Chat:
 
     def copy(self) -> "Chat":
         """The same revision, of which nothing is read yet."""
-        return Chat(self.archive, self.user, self._id, self.revision)
+        copy = Chat(self.archive, self.user, self._id, self.revision)
+        copy.last_prompt_id = self.last_prompt_id
+        return copy
+
+    def may_answer(self, transcript: Transcript) -> bool:
+        """False once a later request has brought a message, since its `deps` may grant less."""
+        last = _last_from_a_request(transcript)
+        if last is None or last.id == self.last_prompt_id:
+            return True
+        return self.user.deps is None and not last.metadata["has_deps"]
 
     @property
     def is_under_way(self) -> bool:
@@ -117,8 +129,10 @@ class Chat:
 
     def scene(self) -> Scene:
         """The chat as last read."""
-        ending = None if self.is_under_way else self.status or "completed"
-        return Scene(self.transcript, len(self.transcript.messages), ending)
+        scene = Scene(self.transcript, len(self.transcript.messages))
+        if not self.is_under_way:
+            scene.end(self.status or "completed")
+        return scene
 
     def prompts(self) -> list[Message]:
         """The user's messages, read or not."""
@@ -137,6 +151,8 @@ class Chat:
         if revision != self.revision:
             self.turn_to(revision)
         self._apply(status, entries)
+        last = _last_from_a_request(self.transcript)
+        self.last_prompt_id = last.id if last else None
 
     async def refresh(self) -> None:
         """Read what is new in this revision."""
@@ -166,6 +182,12 @@ class Chat:
             self.transcript.apply(entry)
         self._entries_read += len(entries)
         self.status = UNFINISHED if status == PAUSED and self.transcript.inbox else status
+
+
+def _last_from_a_request(transcript: Transcript) -> Message | None:
+    """The application may send messages too, through the store. Those bring no `deps`."""
+    newest_first = chain(reversed(transcript.inbox), reversed(transcript.messages))
+    return next((each for each in newest_first if "has_deps" in each.metadata), None)
 
 
 def with_inbox_read(transcript: Transcript) -> Transcript:

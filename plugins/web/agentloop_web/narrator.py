@@ -5,7 +5,7 @@ and it makes no difference whether the run is here, on another server, or has mo
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
@@ -172,7 +172,12 @@ class Narrator:
         """A call's progress goes between its start and its result, however late we look."""
         if self._last_reply is None:
             return
-        work = list(view.work_of(scene.transcript, *self._last_reply, scene.ending == PAUSED))
+        work = [
+            replace(item, is_reviewed=True)
+            if isinstance(item, Call) and item.id in scene.starting_calls
+            else item
+            for item in view.work_of(scene.transcript, *self._last_reply, scene.ending == PAUSED)
+        ]
         for item in work:
             if item.id not in self._told:
                 self._show(item.as_begun() if isinstance(item, Call) else item)
@@ -227,8 +232,8 @@ class _Reply:
         if isinstance(delta, ToolCallDelta):
             if delta.index not in self._calls:
                 # A blank or repeated id is replaced when the reply is stored, so that call waits.
-                earlier = transcript.messages[: self.draft.place if self.draft else 0]
-                taken = {call.id for message in earlier for call in message.tool_calls}
+                since = transcript.messages[self.draft.place if self.draft else 0 :]
+                taken = transcript.call_ids() - {c.id for each in since for c in each.tool_calls}
                 usable = delta.call_id.strip() and delta.call_id not in {*taken, *self._pieces}
                 block = Block("call", delta.call_id, tool_name=delta.tool_name)
                 self._calls[delta.index] = self._open(block) if usable else None

@@ -54,12 +54,15 @@ class LiveRun:
     def follow(self, event: events.Event) -> None:
         """Take in one event."""
         scene = self.scene
+        is_sub_agents = isinstance(event, events.SubAgentEvent)
         while isinstance(event, events.SubAgentEvent):
             event = event.event
-            if not isinstance(event, events.SubAgentEvent | events.ToolProgress):
-                if not isinstance(event, events.Delta):  # its replies are shown once stored
-                    self.announce()
-                return
+        if isinstance(event, events.ToolStarted):
+            scene.starting_calls.add(event.call.id)
+        if is_sub_agents and not isinstance(event, events.ToolProgress):
+            if not isinstance(event, events.Delta):  # its replies are shown once stored
+                self.announce()
+            return
         if isinstance(event, events.Delta):
             if scene.draft:
                 scene.draft.deltas.append(event)
@@ -101,7 +104,7 @@ class LiveRun:
 
     def end(self, ending: str) -> None:
         """The run has stored all of its work, and nothing follows."""
-        self.scene.stored, self.scene.ending = len(self.scene.transcript.messages), ending
+        self.scene.end(ending)
         self.accept()
 
     def announce(self) -> None:
@@ -118,7 +121,7 @@ class Runs:
     """Starts one agent's runs, lets streams watch any run, and hands its own over at shutdown."""
 
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+        self.agent = agent
         self._live: dict[str, LiveRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.is_closing = False
@@ -137,7 +140,7 @@ class Runs:
         """
         if self.is_closing:
             raise ShuttingDown
-        stream = self._agent.astream(
+        stream = self.agent.astream(
             start,
             conversation_id=chat.conversation_id,
             correlation_id=chat.user.owner,
@@ -150,12 +153,32 @@ class Runs:
         return stream.transcript
 
     async def take_up(self, chat: Chat) -> None:
-        """Go on with an unfinished chat, unless another server is quicker."""
+        """Go on with an unfinished chat, unless another server is quicker or a request is newer."""
+        if self.is_closing:
+            raise ShuttingDown
+        if not chat.may_answer(chat.transcript):
+            return
         start = Transcript()
         if chat.transcript.inbox and chat.transcript.waiting_calls():
             start = with_inbox_read(chat.transcript)
         with suppress(ConversationBusy):
             await self.start(chat, start)
+
+    def succeed(self, chat: Chat) -> None:
+        """Take up the run that this request has steered once it leaves, even if the tab closes."""
+        self._spawn(self._await_turn(chat.copy()))
+
+    async def _await_turn(self, chat: Chat) -> None:
+        with suppress(AgentLoopError):  # the message's own stream tries too, and reports a failure
+            while not self.is_closing:
+                await chat.refresh()
+                if not (chat.is_under_way and chat.may_answer(chat.transcript)):
+                    return
+                if chat.status == UNFINISHED:
+                    await self.take_up(chat)
+                elif _has_reply(chat.transcript, chat.last_prompt_id):
+                    return
+                await asyncio.sleep(POLL_SECONDS)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -164,7 +187,7 @@ class Runs:
     async def _carry_out(self, chat: Chat, run: LiveRun, stopped: bool) -> None:
         id = chat.conversation_id
         try:
-            await self._read_events(id, run, stopped)
+            await self._read_events(chat, run, stopped)
         except RunCancelled:
             run.end(STOPPED)
         except ApprovalRequired:
@@ -181,15 +204,16 @@ class Runs:
                 del self._live[id]
             run.announce()
 
-    async def _read_events(self, id: str, run: LiveRun, stopped: bool) -> None:
+    async def _read_events(self, chat: Chat, run: LiveRun, stopped: bool) -> None:
         async with run.stream as stream:
             if stopped:
                 stream.cancel()
             async for event in stream:
-                self._live[id] = run  # a run that is refused has no events
+                self._live[chat.conversation_id] = run  # a run that is refused has no events
                 run.follow(event)
-                if self.is_closing and _is_between_steps(event, stream.transcript):
-                    return
+                if _is_between_steps(event, stream.transcript):
+                    if self.is_closing or not chat.may_answer(stream.transcript):
+                        return
         run.end(stream.result.summary.status)
 
     def _fail(self, id: str, run: LiveRun, error: Exception) -> None:
@@ -247,7 +271,12 @@ class Runs:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
+def _has_reply(transcript: Transcript, prompt_id: str | None) -> bool:
+    place = view.place_of(transcript, prompt_id)
+    return place is not None and place + 1 < len(transcript.messages)
+
+
 def _is_between_steps(event: events.Event, transcript: Transcript) -> bool:
     """A run waits for its reader before a model call or a tool, so leaving cuts nothing short."""
-    is_waiting = isinstance(event, events.RequestPrepared | events.ToolStarted)
+    is_waiting = isinstance(event, events.MessageRead | events.RequestPrepared | events.ToolStarted)
     return is_waiting and not transcript.started_calls

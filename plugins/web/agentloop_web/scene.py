@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agentloop.events import Delta
-from agentloop.transcript import Transcript
+from agentloop.transcript import NEVER_RAN, Transcript
 
 MAX_PROGRESS_KEPT = 1000
 
 PAUSED = "awaiting_approval"
 STOPPED = "stopped"
 UNAVAILABLE = "unavailable"
+
+NOT_RUN = "This call was not run."
 
 _FAILURES = {
     "blocked": "The answer was blocked.",
@@ -56,6 +58,7 @@ class Scene:
         stored: How many of the messages are in the store. A run that loses its claim may hold more.
         ending: The last run's status, or `STOPPED`; None while there is more to come.
         version: Rises whenever more than the draft has changed.
+        starting_calls: The ids of the calls that the run has announced, before it records them.
     """
 
     transcript: Transcript
@@ -64,3 +67,13 @@ class Scene:
     version: int = 0
     draft: Draft | None = None
     progress: deque[Progress] = field(default_factory=lambda: deque(maxlen=MAX_PROGRESS_KEPT))
+    starting_calls: set[str] = field(default_factory=set)
+
+    def end(self, ending: str) -> None:
+        """Nothing follows. Unless this is a pause, calls without a result are shown as given up."""
+        if ending != PAUSED and (results := self.transcript.closing_results()):
+            self.transcript = self.transcript.working_copy()
+            for result in results:
+                content = NOT_RUN if result.content == NEVER_RAN else result.content
+                self.transcript.apply(result.model_copy(update={"content": content}))
+        self.stored, self.ending = len(self.transcript.messages), ending

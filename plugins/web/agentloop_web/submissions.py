@@ -17,6 +17,8 @@ from agentloop.transcript import DocumentPart, ImagePart, Message, Transcript
 MAX_PARTS = 100
 MAX_DECISIONS = 1000
 
+DECLINED = Deny("the user declined.")
+
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
@@ -33,6 +35,7 @@ class Submission:
         rewrite: Whether the prompt replaces its earlier self, or is to be answered again.
         key: Tells a rewrite that is sent twice from one that is meant twice.
         answer_id: The answer that the request is about, if it names one.
+        cancelled: The calls among `approvals` that the user has passed over, and not decided on.
     """
 
     chat_id: str
@@ -42,6 +45,7 @@ class Submission:
     answer_id: str | None = None
     approvals: dict[str, bool | Deny] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
+    cancelled: set[str] = field(default_factory=set)
 
     def decisions_for(self, transcript: Transcript) -> dict[str, Decision]:
         """Those that a call waits for. Clients repeat old ones, and may invent others."""
@@ -69,7 +73,7 @@ def checked_id(id: str, of: str) -> str:
 
 def approval(approved: bool, reason: str | None) -> bool | Deny:
     """A user's answer to a request for approval."""
-    return approved or Deny(reason or "the user declined.")
+    return approved or (Deny(reason) if reason and reason.strip() else DECLINED)
 
 
 def prompt_of(id: str, pieces: Sequence[Piece]) -> Message:

@@ -20,6 +20,7 @@ from agentloop.transcript import (
     ToolResultPart,
     Transcript,
 )
+from agentloop_web.scene import NOT_RUN
 
 TOOL_FAILED = "The tool failed."
 
@@ -65,6 +66,7 @@ class Call:
             "result", or it is "held" until the others have theirs.
         reply_id: The reply that made it.
         agent: The sub-agent that made it, if one did.
+        is_reviewed: Whether the `before_tool` guards have had their say.
     """
 
     id: str
@@ -74,6 +76,7 @@ class Call:
     output: str
     reply_id: str
     agent: SubAgent | None = None
+    is_reviewed: bool = True
 
     @property
     def has_ended(self) -> bool:
@@ -175,13 +178,13 @@ def work_of(
             arguments, status, output = part.arguments, "running", ""
             if result:
                 status, output = _shown(result)
-            elif paused and state and state.waits_for:
-                # Whoever decides must see the arguments as the tool will get them.
-                status = state.waits_for
-                arguments = arguments if state.arguments is None else state.arguments
             elif paused:
-                status = "held"
-            yield Call(part.id, part.tool_name, arguments, status, output, id, agent)
+                status = (state and state.waits_for) or "held"
+            if state and (state.waits_for or state.approved) and state.arguments is not None:
+                # Whoever decides must see the arguments as the tool will get them.
+                arguments = state.arguments
+            is_reviewed = bool(result or state or paused or part.id in transcript.started_calls)
+            yield Call(part.id, part.tool_name, arguments, status, output, id, agent, is_reviewed)
             for count, run in enumerate(transcript.sub_agents.get(part.id, ())):
                 name = (run.identity and run.identity.agent_name) or part.tool_name
                 sub_agent = SubAgent(f"{part.id}~{count}", name, part.id, agent)
@@ -208,5 +211,5 @@ def _shown(result: ToolResultPart) -> tuple[CallStatus, str]:
         return "done", result.content
     if result.content.startswith(DENIED):
         return "denied", "The call was denied."
-    is_ours = result.content in (NEVER_RAN, OUTCOME_UNKNOWN)
+    is_ours = result.content in (NEVER_RAN, NOT_RUN, OUTCOME_UNKNOWN)
     return "failed", result.content if is_ours else TOOL_FAILED

@@ -1,5 +1,6 @@
 """Reads a `RunAgentInput`. Its tools, context, state and earlier messages are left unread."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from ag_ui import core as ag
@@ -43,9 +44,10 @@ class _Answer(_Model):
 
 
 class AGUIPost:
-    """A request."""
+    """A request to an agent that runs the tools named in `server_tools` itself."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, server_tools: Collection[str], data: Any) -> None:
+        self._server_tools = server_tools
         self._input = given = _Input.model_validate(data)
         properties = given.forwarded_props  # the page's own, and of any shape
         trigger = properties.get("trigger") if isinstance(properties, dict) else None
@@ -60,6 +62,8 @@ class AGUIPost:
             answer = _Answer(approved=False)
             if entry.status == "resolved":
                 answer = _Answer.model_validate(entry.payload)
+            else:
+                submission.cancelled.add(entry.interrupt_id)
             submission.approvals[entry.interrupt_id] = approval(answer.approved, answer.reason)
         for each in given.messages[-MAX_DECISIONS:]:
             if each.get("role") == "tool":
@@ -87,7 +91,7 @@ class AGUIPost:
             span = Span(known_before, follows_history=True)
         given = self._input
         held = {m["id"]: m.get("role") for m in given.messages if isinstance(m.get("id"), str)}
-        return Narrator(AGUIWriter(given.thread_id, given.run_id, held), span)
+        return Narrator(AGUIWriter(given.thread_id, given.run_id, held, self._server_tools), span)
 
 
 def _of_bounded_size(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A narrator's news as AG-UI events."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ag_ui import core as ag
@@ -21,9 +21,17 @@ _ENCODER = EventEncoder()
 
 
 class AGUIWriter:
-    """A `Writer`, for a client that holds the messages whose ids and roles are in `held`."""
+    """A `Writer`, for a client that holds the messages whose ids and roles are in `held`.
 
-    def __init__(self, thread_id: str, run_id: str, held: dict[str, Any]) -> None:
+    Only a call of one of the `server_tools` is told as the model writes it. Any other may be the
+    browser's to run, so it is withheld until the guards have settled its arguments.
+    """
+
+    def __init__(
+        self, thread_id: str, run_id: str, held: dict[str, Any], server_tools: Collection[str]
+    ) -> None:
+        self._server_tools = server_tools
+        self._withheld: set[str] = set()
         self.output: list[str] = []
         self._thread_id, self._run_id, self._held = thread_id, run_id, list(held)
         self._reply_id, self._first_place = "", 0
@@ -66,7 +74,9 @@ class AGUIWriter:
         self._reply_id = id
 
     def open(self, block: Block) -> None:
-        if block.kind == "call":
+        if block.kind == "call" and block.tool_name not in self._server_tools:
+            self._withheld.add(block.id)
+        elif block.kind == "call":
             self._send(_call_start(block, self._reply_id, None))
         elif block.kind == "text":
             self._send(ag.TextMessageStartEvent(message_id=self._reply_id, role="assistant"))
@@ -76,6 +86,8 @@ class AGUIWriter:
             self._send(ag.ReasoningMessageStartEvent(message_id=block.id))
 
     def add(self, block: Block, text: str) -> None:
+        if block.id in self._withheld:
+            return
         if block.kind == "call":
             self._send(ag.ToolCallArgsEvent(tool_call_id=block.id, delta=text))
         elif block.kind == "text":
@@ -84,6 +96,8 @@ class AGUIWriter:
             self._send(ag.ReasoningMessageContentEvent(message_id=block.id, delta=text))
 
     def close(self, block: Block) -> None:
+        if block.id in self._withheld:
+            return
         if block.kind == "call":
             self._send(ag.ToolCallEndEvent(tool_call_id=block.id))
         elif block.kind == "text":
@@ -100,11 +114,17 @@ class AGUIWriter:
     def take_back(self, transcript: Transcript, place: int, still_open: Sequence[Block]) -> None:
         for block in still_open:
             self.close(block)
+            self._withheld.discard(block.id)
         self._replace_history(messages_of(transcript, place), reorder=False)
 
     def show_call(self, call: Call, earlier: Call | None) -> None:
         owner = self._activate(call.agent)
-        if (call.agent and not earlier) or (earlier and earlier.arguments != call.arguments):
+        if call.agent and not earlier:
+            self._withheld.add(call.id)
+        # A call that has ended has the model's own arguments again, which are no news.
+        is_edited = earlier and earlier.arguments != call.arguments and not call.has_ended
+        if call.is_reviewed and (call.id in self._withheld or is_edited):
+            self._withheld.discard(call.id)
             ids: dict[str, Any] = {"tool_call_id": call.id, "subagent_run_id": owner}
             self._send(_call_start(call.block, call.reply_id, owner))
             self._send(ag.ToolCallArgsEvent(**ids, delta=call.block.text))

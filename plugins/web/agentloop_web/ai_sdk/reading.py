@@ -1,8 +1,9 @@
 """Reads what `DefaultChatTransport` posts, and finds what its client has yet to be told."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.exceptions import HTTPException
 
@@ -51,7 +52,7 @@ class _Body(_Model):
 
 
 class AISDKPost:
-    """A request. Only its last message is read."""
+    """A request. Only its last message is read, and the decisions in an answer just before it."""
 
     def __init__(self, data: Any) -> None:
         body = _Body.model_validate(data)
@@ -68,6 +69,10 @@ class AISDKPost:
             submission.key = body.message_id if body.message_id != last.id else None
         elif body.message_id == last.id:
             submission.rewrite = "edit"
+        elif len(body.messages) > 1:
+            with suppress(ValidationError):  # a client's history may hold anything
+                for part in _Message.model_validate(body.messages[-2]).parts:
+                    self._read_decision(part)
 
     def _read_decision(self, part: _Part) -> None:
         submission, call_id = self.submission, part.tool_call_id
