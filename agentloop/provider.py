@@ -206,6 +206,10 @@ class ModelResponse(Turn):
 
     A reply with a tool call has the stop reason `TOOL_USE` unless it was cut off, and only a
     reply that was cut off may be empty. `attempt_log` is empty if the first attempt succeeded.
+
+    Attributes:
+        searchable_tools: Set if the provider's search took the place of `search_tools`. These
+            tools were left to it, and the request's others were sent in full.
     """
 
     stop_reason: StopReason
@@ -217,6 +221,9 @@ class ModelResponse(Turn):
     attempts: int = Field(default=1, ge=1)
     retry_wait_seconds: float = 0.0
     attempt_log: tuple[AttemptRecord, ...] = ()
+    searchable_tools: tuple[str, ...] | None = Field(
+        default=None, exclude_if=lambda names: names is None
+    )
 
     @model_validator(mode="after")
     def _agree_with_content(self) -> Self:

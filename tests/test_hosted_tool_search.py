@@ -132,6 +132,26 @@ def test_another_provider_gets_a_found_tool_in_full(server, agent, first, then):
     assert results(transcript)[-1].content == "rain"
 
 
+def test_a_tool_that_is_sent_in_full_runs_though_no_search_found_it(server, agent):
+    cancel = call("cancel_order", order_id="7")
+    server.add(Claude.reply(*Claude.search("get_weather"), cancel), Claude.reply("I cannot."))
+    transcript = agent(Claude).run_result("Go.").transcript
+    transcript.add_user_message("Again.")
+    server.add(Gpt.reply(call("cancel_order", order_id="7")), Gpt.reply("Done."))
+    agent(Gpt).converse(transcript)
+    assert declared(server.requests[2])["cancel_order"] is False
+    assert [each.is_error for each in results(transcript)] == [True, False]
+
+
+@both_apis
+def test_our_search_is_not_named_or_run_where_the_provider_searches(server, agent, api, mode):
+    calls = api.call("get_weather", city="Oslo"), call("search_tools", query="weather")
+    server.add(api.reply(*calls), api.reply("I cannot."))
+    unfound, searched = results(mode.run(agent(api)).transcript)
+    assert unfound.content.endswith("The tools are: add. A tool search can find more.")
+    assert searched.is_error
+
+
 @both_apis
 def test_a_compaction_that_drops_the_search_has_the_tool_sent_in_full(server, agent, api):
     transcript = after_a_search(server, agent, api)

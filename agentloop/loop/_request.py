@@ -1,7 +1,7 @@
 """Builds each request from the plan and the transcript alone, so every process builds the same."""
 
 from agentloop.loop._plan import Plan
-from agentloop.provider import ModelRequest, ModelResponse, OutputSchema
+from agentloop.provider import TOOL_SEARCH, ModelRequest, ModelResponse, OutputSchema
 from agentloop.record import Json
 from agentloop.transcript import Message, Offer, Part, Transcript
 
@@ -51,11 +51,16 @@ def offer_of(
     request: ModelRequest, response: ModelResponse, plan: Plan, agent: str | None
 ) -> Offer:
     """What a reply may call. That includes the tools that its provider found while writing it."""
-    found = {*request.found_tools, *response.found_tools}
+    names, unseen = [each.name for each in request.tools], response.searchable_tools
+    if unseen is None:
+        unseen = tuple(each.name for each in request.tools if each.deferred)
+    else:
+        names = [name for name in names if name != TOOL_SEARCH]
+    unfound = set(unseen).difference(request.found_tools, response.found_tools)
     return Offer(
         agent=agent,
-        tools=tuple(each.name for each in request.tools if not each.deferred or each.name in found),
-        deferred=tuple(t.name for t in request.tools if t.deferred and t.name not in found),
+        tools=tuple(name for name in names if name not in unfound),
+        deferred=tuple(name for name in names if name in unfound),
         max_tokens=plan.template.max_tokens,
     )
 

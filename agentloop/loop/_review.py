@@ -134,7 +134,9 @@ class Review:
             raise ToolError(OUTCOME_UNKNOWN)
         if tool is None:
             names = ", ".join(self._tools) or "none"
-            raise ToolError(f"Unknown tool {call.tool_name[:100]!r}. The tools are: {names}.")
+            offer = self._run.transcript.offer
+            more = " A tool search can find more." if offer and offer.deferred else ""
+            raise ToolError(f"Unknown tool {call.tool_name[:100]!r}. The tools are: {names}.{more}")
         return tool
 
     def _can_go_on(self, call: ToolCallPart, tool: ToolTraits) -> bool:

@@ -155,10 +155,13 @@ class WireClient(Client):
         return origin is not None and origin.author == author and self.codec.can_replay(origin)
 
     def _prepare(self, request: ModelRequest) -> Prepared:
-        if self.codec.searches_tools:
-            request = without_stale_searches(for_hosted_search(request, self._replays))
-        else:
-            request = without_stale_searches(request.without_deferred())
+        if not (self.codec.searches_tools and any(tool.deferred for tool in request.tools)):
+            return self._adapted(without_stale_searches(request.without_deferred()))
+        sent = self._adapted(without_stale_searches(for_hosted_search(request, self._replays)))
+        searchable = tuple(tool.name for tool in sent.request.tools if tool.deferred)
+        return sent._replace(searchable_tools=searchable)
+
+    def _adapted(self, request: ModelRequest) -> Prepared:
         rules = self.codec.schemas
         if rules is None or not (request.tools or request.output_schema):
             return Prepared(self.codec.adapt(request), None)

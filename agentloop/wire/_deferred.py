@@ -14,8 +14,6 @@ from agentloop.transcript import Message
 def for_hosted_search(request: ModelRequest, replays: Callable[[Message], bool]) -> ModelRequest:
     """The request without our search tool. `replays` says whether a turn is sent as it came."""
     deferred = {tool.name for tool in request.tools if tool.deferred}
-    if not deferred:
-        return request
     loaded: set[str] = set()
     for message in filter(_has_search, request.messages):
         if deferred.issuperset(message.found_tools) and replays(message):

@@ -23,6 +23,7 @@ class Prepared(NamedTuple):
 
     request: ModelRequest
     translation: Translation | None
+    searchable_tools: tuple[str, ...] | None = None
 
 
 @contextmanager
@@ -82,6 +83,7 @@ def decode_reply(
                 model=decoded.model or codec.model,
                 provider=endpoint.provider,
                 request_id=request_id or decoded.request_id,
+                searchable_tools=sent.searchable_tools,
             )
     except ProviderError as error:
         error.usage = error.usage or _reported_usage(codec, endpoint, reply)
