@@ -10,7 +10,7 @@ from agentloop_openai.testing import chat_reply, error_reply, responses_reply
 from scenes import add, results
 
 from agentloop import Agent, Allow, Compaction, Transcript, hookimpl, tool
-from agentloop.testing import call
+from agentloop.testing import Recorder, Replay, call
 from agentloop.transcript import TextPart
 
 
@@ -150,6 +150,14 @@ def test_our_search_is_not_named_or_run_where_the_provider_searches(server, agen
     unfound, searched = results(mode.run(agent(api)).transcript)
     assert unfound.content.endswith("The tools are: add. A tool search can find more.")
     assert searched.is_error
+
+
+def test_a_replay_refuses_the_search_that_was_not_offered(server, agent, tmp_path):
+    server.add(Claude.reply(call("search_tools", query="weather")), Claude.reply("I cannot."))
+    live, path = agent(Claude), tmp_path / "calls.json"
+    with Recorder(live.client, path) as recorder:
+        live.replace(client=recorder).run("Go.")
+    assert results(live.replace(client=Replay(path)).run_result("Go.").transcript)[0].is_error
 
 
 @both_apis

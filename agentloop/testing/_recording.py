@@ -208,6 +208,7 @@ class Replay(Client):
     """
 
     offline = True
+    searches_tools = True  # a recorder is given the deferred tools too
 
     def __init__(self, path: str | PathLike[str], *, secrets: Iterable[str] = ()) -> None:
         self.path, self._secrets = Path(path), _listed(secrets)
