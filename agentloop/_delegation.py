@@ -31,7 +31,7 @@ def sub_agent_tool(
     if not (name := options.get("name") or setup.name):
         raise ConfigurationError("An agent needs a name to be a tool.")
     named: ToolOptions = {**options, "name": name, "description": description}
-    return replace(tool(delegate, **named), delegates=True)
+    return replace(tool(delegate, **named), delegates=True, sub_agent=setup)
 
 
 def handoff_tool(setup: Setup, description: str, options: ToolOptions) -> AnyTool:

@@ -94,6 +94,7 @@ class ProviderError(AgentLoopError):
         phase: How far the attempt got.
         request_sent: Whether the request may have reached the provider.
         retryable: Whether another attempt can help. An adapter may set it on one error.
+        outstanding: The reply may still come and be billed, so no retry or fallback follows.
         patience_seconds: Set by an adapter while its server is starting: attempts go on for
             this long, whatever their number.
         attempt_log: Every attempt of the call, once the retry layer has given up.
@@ -102,6 +103,7 @@ class ProviderError(AgentLoopError):
     """
 
     retryable = False
+    outstanding = False
     patience_seconds = 0.0
     attempt_log: tuple[AttemptRecord, ...] = ()
     usage: Usage | None = None

@@ -23,9 +23,9 @@ class _Takers:
 class Fallback(Wrapper):
     """Tries its clients in order, each with its own retries, and keeps one attempt log.
 
-    Every call starts again from the first client. Any `ProviderError` moves on to the next, and
-    the last one's is raised. A client that cannot take a file in the user's messages is passed
-    over. It offers the hosted tools that all the clients have.
+    Every call starts again from the first client. Any `ProviderError` moves on to the next, unless
+    it is `outstanding`, and the last one's is raised. A client that cannot take a file in the
+    user's messages is passed over. It offers the hosted tools that all the clients have.
     """
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:

@@ -97,7 +97,7 @@ async def attempts(first: Steps, policy: Policy, clock: Clock) -> Steps:
     attempt = first
 
     def plan(error: ProviderError) -> Retry | None:
-        retry = policy(error)
+        retry = None if error.outstanding else policy(error)
         return retry if retry and clock.now() + retry.wait_seconds < clock.give_way_at else None
 
     while True:

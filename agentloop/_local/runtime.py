@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from agentloop import events
 from agentloop._local.deciding import Notebook, decide, in_scope
 from agentloop._local.family import Family, LocalScope
+from agentloop._local.late_usage import count_late_usage
 from agentloop._local.screening import screened, screened_as_result, screened_whole
 from agentloop._local.setup import Setup
 from agentloop._local.storing import in_store
@@ -108,6 +109,7 @@ class LocalRuntime:
         if outbox := self.family.outbox:
             outbox.is_open = True
             await outbox.hand_over(self.deadline)
+        await count_late_usage(self.family, self._setup, self.estimate_cost)
 
     async def save(self) -> None:
         await self._save(self._waiter)

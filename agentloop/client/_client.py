@@ -4,7 +4,7 @@ import json
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing
 from copy import copy
 from typing import Any, Protocol, Self, TypeVar
@@ -20,6 +20,7 @@ from agentloop.events import (
     TextDelta,
     ThinkingDelta,
     ToolCallDelta,
+    UsageReported,
 )
 from agentloop.provider import ModelRequest, ModelResponse
 from agentloop.transcript import Transcript
@@ -173,6 +174,14 @@ class Client(ABC):
                     f"The provider {self.name} cannot run the hosted tool {hosted.kind} "
                     f"(it has: {kinds}).{advice}"
                 )
+
+    async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
+        """Yield, once only, what was billed after `call.conversation` had been given up.
+
+        A run asks this for its earlier sub-agents. `template` is a request without messages.
+        """
+        return
+        yield
 
     def members(self) -> Iterator["Client"]:
         """The clients that may end up answering: this one, or those behind a wrapper."""

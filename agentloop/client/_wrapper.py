@@ -1,10 +1,11 @@
 """The base class for clients that stand in front of others."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from agentloop.client._adapter import as_client
-from agentloop.client._client import Client
+from agentloop.client._client import Call, Client
+from agentloop.events import UsageReported
 from agentloop.provider import LLMClient, ModelRequest
 
 
@@ -25,6 +26,12 @@ class Wrapper(Client):
         """Refuse what any of the clients would."""
         for client in self.clients:
             client.check(request)
+
+    async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
+        """That of each client."""
+        for client in self.clients:
+            async for used in client.late_usage(template, call):
+                yield used
 
     def members(self) -> Iterator[Client]:
         """The clients behind this one."""

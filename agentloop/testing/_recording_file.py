@@ -37,6 +37,7 @@ class Failure(Record):
     type: str
     message: str
     retryable: bool
+    outstanding: bool = False
     provider: str | None = None
     status_code: int | None = None
     retry_after: float | None = None

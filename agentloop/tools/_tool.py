@@ -96,6 +96,7 @@ class Tool(Generic[P, R]):
             reply is still arriving.
         defer: The model is told of it only once it has searched for it.
         delegates: For `Agent.as_tool`: a call only runs a sub-agent, and so can be resumed.
+        sub_agent: For `Agent.as_tool`: that agent.
         hands_to: For `Agent.as_handoff`: the agent that a call gives the conversation to.
     """
 
@@ -114,6 +115,7 @@ class Tool(Generic[P, R]):
     read_only: bool = False
     defer: bool = False
     delegates: bool = False
+    sub_agent: Any = None
     hands_to: Any = None
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from anthropic.types.messages import MessageBatch
 
 from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout
 from agentloop.wire import Json, WireClient
-from agentloop_batch.api import BatchApi, BatchStatus, Outcome, item_id, json_lines
+from agentloop_batch.api import CANCELLED, BatchApi, BatchStatus, Outcome, item_id, json_lines
 
 _PATH = "/v1/messages/batches"
 _CLOUDS = ("AnthropicBedrock", "AnthropicBedrockMantle", "AnthropicFoundry", "AnthropicVertex")
@@ -60,6 +60,11 @@ class AnthropicBatches(BatchApi):
         with self._explaining():
             return _status_of(self._get(f"{_PATH}/{quote(batch_id, safe='')}", MessageBatch))
 
+    def cancel(self, batch_id: str) -> None:
+        """Ask for a batch to end early."""
+        with self._explaining():
+            self._post(f"{_PATH}/{quote(batch_id, safe='')}/cancel", object, "application/json")
+
     def newest_first(self) -> Iterator[BatchStatus]:
         """The workspace's batches."""
         with self._explaining():
@@ -80,7 +85,7 @@ class AnthropicBatches(BatchApi):
             case {"type": "expired"}:
                 return ProviderTimeout("The batch expired before this call was made.")
             case {"type": "canceled"}:
-                return ProviderError("The batch was cancelled before this call was made.")
+                return ProviderError(CANCELLED)
         return self._failure(result.get("error"))
 
 

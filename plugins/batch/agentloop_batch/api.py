@@ -18,6 +18,8 @@ _SDK_HEADERS = ("content-type", "accept-encoding", "user-agent")
 # Of httpx and httpx2 alike.
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "ProxyError")
 
+CANCELLED = "The batch was cancelled before this call was made."
+
 T = TypeVar("T")
 Headers = tuple[tuple[str, str], ...]
 Outcome = Json | ProviderError
@@ -109,6 +111,10 @@ class BatchApi(ABC):
     @abstractmethod
     def status(self, batch_id: str) -> BatchStatus:
         """Look a batch up."""
+
+    @abstractmethod
+    def cancel(self, batch_id: str) -> None:
+        """Ask for a batch to end early. The items that are done or under way are still billed."""
 
     @abstractmethod
     def newest_first(self) -> Iterator[BatchStatus]:

@@ -2,21 +2,24 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
+from copy import copy
 from functools import cache, partial
 from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
 from agentloop.client import Call, Client, Steps, Wrapper, deltas_of
-from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout
-from agentloop.events import RetryScheduled
+from agentloop.errors import Blocked, ConfigurationError, ProviderError, ProviderTimeout
+from agentloop.events import RetryScheduled, UsageReported
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse, Usage
 from agentloop.retry import Retry, attempts
+from agentloop.transcript import Message
+from agentloop.waiting import Overdue
 from agentloop.wire import Json, WireClient
 from agentloop_batch.api import BatchApi, BatchStatus, Outcome, batch_headers
-from agentloop_batch.collecting import Collector
+from agentloop_batch.collecting import Collector, logger
 from agentloop_batch.submitting import Item, Submitter
 from agentloop_batch.tickets import Ticket, TicketHolder
 
@@ -57,6 +60,7 @@ class Batched(Wrapper):
     ) -> None:
         super().__init__(client)
         self.default_deadline_seconds = None
+        self._note_key = f"batch {self.name}:{self.model}"
         self._wire, api = _sender_and_api(self.clients[0])
         _check_positive(
             gather_seconds=gather_seconds,
@@ -78,8 +82,8 @@ class Batched(Wrapper):
 
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Wait for the call's reply, in the batch of an earlier run or else in a new one."""
-        inner = call.replace(call.waiter, call.deadline)
-        holder = TicketHolder(call.conversation, f"batch {self.name}:{self.model}")
+        inner = copy(call)
+        holder = TicketHolder(call.conversation, self._note_key)
         courier = _Courier(self._wire, self._queues_of(os.getpid()), holder, call)
         inner.stream, inner.courier = False, courier.deliver
         ask = Retry(partial(self.clients[0].ask, request, inner), 0.0)
@@ -100,12 +104,31 @@ class Batched(Wrapper):
         except Exception as error:
             courier.settle(error)
             raise
+        await _outlast_guards(response, call)
         for delta in deltas_of(response) if call.stream else ():
             yield delta
         try:
             yield response
         finally:  # only now, so that no store ever lacks both the ticket and the reply
             courier.settle()
+
+    async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
+        """Count an item that was left in a batch, if that has ended. If not, the ticket stays."""
+        holder, wire = TicketHolder(call.conversation, self._note_key), self._wire
+        if holder.found is None:
+            return
+        request = template.model_copy(update={"messages": (Message.from_prompt("Any."),)})
+        headers = batch_headers(wire.encode(request).headers)
+        look = partial(self._queues_of(os.getpid()).collector.look, holder.found, headers)
+        try:
+            outcome = await call.waiter.run(look, call.deadline)
+        except (ProviderError, Overdue) as error:
+            logger.warning("Looking for a left item failed with %s.", type(error).__name__)
+            return
+        if usage := _usage_in(outcome, wire):
+            yield UsageReported(wire.name, wire.model, _discounted(usage))
+        if outcome is not None:
+            holder.discard()
 
 
 class _Courier:
@@ -133,10 +156,7 @@ class _Courier:
         """An attempt that only counts the reply to a call which is no longer wanted."""
         wire, error = self._wire, Superseded("The conversation went on without this reply.")
         outcome = await self._collect(ticket, wire.encode(request).headers)
-        with suppress(LookupError, TypeError, AttributeError):
-            usage = wire.codec.usage(outcome) if isinstance(outcome, dict) else None
-            error.usage = usage and wire.endpoint.attributed(usage)
-        error.provider, error.model = wire.name, wire.model
+        error.provider, error.model, error.usage = wire.name, wire.model, _usage_in(outcome, wire)
         raise error
         yield  # an attempt is a generator
 
@@ -153,6 +173,10 @@ class _Courier:
         self.settle()
         try:
             self._queues.submitter.add(item, batch_headers(headers))
+            in_time = await call.waiter.until(lambda: item.done, call.give_way_at)
+            if not in_time and self._queues.submitter.withdraw(item):
+                message = "The time ran out while the batch was being gathered."
+                raise ProviderTimeout(message, request_sent=False)
             if not await call.waiter.until(lambda: item.done, call.deadline):
                 raise ProviderTimeout("The deadline passed before the batch was submitted.")
         finally:
@@ -166,8 +190,31 @@ class _Courier:
         except TimeoutError:
             message = "The batch has not ended. Resume the conversation to collect its reply."
             raise ProviderTimeout(message, phase="read", request_sent=True) from None
+        except ProviderError as error:
+            error.outstanding = True
+            raise
         self._collected = True
         return outcome
+
+
+async def _outlast_guards(response: ModelResponse, call: Call) -> None:
+    """Have a reply judged while its ticket stands, so that a run which stops meanwhile keeps it.
+
+    The run remembers the verdict, and acts on it when it is given the reply.
+    """
+    try:
+        if call.review and not response.failure():
+            await call.review(response)
+    except Blocked:
+        if call.now() >= call.deadline:  # a guard that ran out of time has not judged
+            raise
+
+
+def _usage_in(outcome: Outcome | None, wire: WireClient) -> Usage | None:
+    with suppress(LookupError, TypeError, AttributeError):
+        if isinstance(outcome, dict) and (usage := wire.codec.usage(outcome)):
+            return wire.endpoint.attributed(usage)
+    return None
 
 
 def _sender_and_api(client: Client) -> tuple[WireClient, type[BatchApi]]:

@@ -1,6 +1,7 @@
 """Waits for batches to end, each on one thread, however many runs have an item in it."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from itertools import takewhile
 
 from agentloop.client import Call
 from agentloop.errors import ProviderError, ProviderUnavailable
-from agentloop_batch.api import BatchApi, BatchStatus, Headers, Outcome, item_id
+from agentloop_batch.api import CANCELLED, BatchApi, BatchStatus, Headers, Outcome, item_id
 from agentloop_batch.tickets import Ticket
 
 logger = logging.getLogger("agentloop.batch")
@@ -22,6 +23,10 @@ LOOKS_FOR_A_BATCH = 10
 RETENTION_SECONDS = 29 * 86_400.0
 # Runs that are resumed one by one should not each download their batch's results.
 MAX_KEPT_BATCHES = 32
+# A key that is being replaced, or a gateway, can refuse one look and allow the next.
+MAX_REFUSED_LOOKS = 3
+# After a cancel, runs have only the last of their time left.
+POLL_SECONDS_AFTER_CANCEL = 2.0
 
 
 class _Search:
@@ -33,6 +38,7 @@ class _Search:
         self._candidates: set[str] = set()
         self._ruled_out: set[str] = set()
         self._looks = 0
+        self._cancelled = False
 
     def poll(self, api: BatchApi) -> dict[str, Outcome] | None:
         """The results, which are empty if there is no such batch, or None if it is too early."""
@@ -47,6 +53,15 @@ class _Search:
                 return results
         is_absent = self._looks >= LOOKS_FOR_A_BATCH and self._candidates <= self._ruled_out
         return {} if is_absent else None
+
+    def cancel(self, api: BatchApi) -> None:
+        """Cancel the batch, once it is known. After a failure, the next call tries again."""
+        if self._batch_id and not self._cancelled:
+            try:
+                api.cancel(self._batch_id)
+                self._cancelled = True
+            except ProviderError as error:
+                logger.warning("Cancelling a batch failed with %s.", type(error).__name__)
 
     def _look(self, api: BatchApi) -> None:
         ticket = self._ticket
@@ -84,6 +99,7 @@ class _Watch:
         self.results: dict[str, Outcome] | None = None
         self.error: Exception | None = None
         self.collected = 0
+        self.cancelled = threading.Event()
 
 
 class Collector:
@@ -102,27 +118,62 @@ class Collector:
     async def collect(self, ticket: Ticket, headers: Headers, call: Call) -> Outcome | None:
         """What came of an item, or None if the provider has no such batch.
 
+        When the call is due to give way, the batch is cancelled. Its end is awaited all the same,
+        since only that tells whether the item was billed.
+
         Raises `TimeoutError` at the deadline, and any error that stops us from finding out.
         """
         watch = self._join(ticket, headers, call)
+        cancel_at = call.give_way_at if ticket.cancellable else math.inf
+
+        def is_over() -> bool:
+            return watch.results is not None or watch.error is not None
+
         try:
-            if not await call.waiter.until(
-                lambda: watch.results is not None or watch.error, call.deadline
-            ):
+            if cancel_at < call.deadline and not await call.waiter.until(is_over, cancel_at):
+                watch.cancelled.set()
+            if not await call.waiter.until(is_over, call.deadline):
                 raise TimeoutError
         finally:
             with self._lock:
                 watch.calls.discard(call)
         if watch.error:
             raise copy(watch.error)
+        return self._take(watch, ticket)
+
+    def look(self, ticket: Ticket, headers: Headers) -> Outcome | None:
+        """What came of an item, or None if that is not known yet. It blocks for a single look."""
+        watch = self._watches.get(ticket.label)
+        if watch is None or watch.results is None:
+            if _is_past_retention(ticket):
+                return _missing()
+            watch = _Watch()
+            with self._connect(headers) as api:
+                watch.results = _Search(ticket, self._report).poll(api)
+            if watch.results is None:
+                return None
+            with self._lock:
+                self._watches.setdefault(ticket.label, watch)
+                self._forget_oldest()
+        return self._take(watch, ticket) or _missing()
+
+    def _take(self, watch: _Watch, ticket: Ticket) -> Outcome | None:
         with self._lock:
             watch.collected += 1
             if watch.collected >= ticket.size and self._watches.get(ticket.label) is watch:
                 del self._watches[ticket.label]
         if not watch.results:
             return None if ticket.batch_id is None or _is_past_retention(ticket) else _missing()
-        outcome = watch.results.get(item_id(ticket.label, ticket.number))
-        return _missing() if outcome is None else copy(outcome)
+        outcome = copy(watch.results.get(item_id(ticket.label, ticket.number), _missing()))
+        if watch.cancelled.is_set() and isinstance(outcome, ProviderError):
+            # A call that has more time than the one that cancelled can go in another batch.
+            outcome.retryable |= str(outcome) == CANCELLED
+        return outcome
+
+    def _forget_oldest(self) -> None:
+        ended = [label for label, each in self._watches.items() if each.results is not None]
+        for label in ended[:-MAX_KEPT_BATCHES]:
+            del self._watches[label]
 
     def _join(self, ticket: Ticket, headers: Headers, call: Call) -> _Watch:
         with self._lock:
@@ -142,29 +193,34 @@ class Collector:
         with self._lock:
             if watch.error and self._watches.get(ticket.label) is watch:
                 del self._watches[ticket.label]
-            ended = [label for label, each in self._watches.items() if each.results is not None]
-            for label in ended[:-MAX_KEPT_BATCHES]:
-                del self._watches[label]
+            self._forget_oldest()
             calls = list(watch.calls)
         for call in calls:
             call.waiter.wake()
 
     def _wait(self, api: BatchApi, watch: _Watch, ticket: Ticket) -> dict[str, Outcome] | None:
         """Poll until the batch has ended, or until no run waits for it."""
-        search = _Search(ticket, self._report)
+        search, refusals = _Search(ticket, self._report), 0
         while True:
+            if hurried := watch.cancelled.is_set():
+                search.cancel(api)
             try:
                 if (results := search.poll(api)) is not None:
                     return results
+                refusals = 0
             except ProviderError as error:
                 if error.status_code == 404 and _is_past_retention(ticket):
                     return {}
-                if not error.retryable:
+                refusals += not error.retryable
+                if refusals >= MAX_REFUSED_LOOKS:
                     name = ticket.batch_id or ticket.label
                     error.args = (f"The batch {name} could not be read. {error}",)
                     raise
                 logger.warning("Polling a batch failed with %s.", type(error).__name__)
-            time.sleep(self._poll_seconds)
+            if hurried:
+                time.sleep(min(self._poll_seconds, POLL_SECONDS_AFTER_CANCEL))
+            else:
+                watch.cancelled.wait(self._poll_seconds)
             with self._lock:
                 if not watch.calls:
                     del self._watches[ticket.label]

@@ -10,7 +10,7 @@ from openai.types import Batch, FileObject
 
 from agentloop.errors import ProviderError, ProviderTimeout, ProviderUnavailable, RateLimited
 from agentloop.wire import Json
-from agentloop_batch.api import BatchApi, BatchStatus, Outcome, item_id, json_lines
+from agentloop_batch.api import CANCELLED, BatchApi, BatchStatus, Outcome, item_id, json_lines
 
 _PATHS = {"responses": "/responses", "chat": "/chat/completions"}
 _ENDED = ("completed", "failed", "expired", "cancelled")
@@ -72,6 +72,11 @@ class OpenAIBatches(BatchApi):
     def _batch(self, batch_id: str) -> Batch:
         return self._get(f"/batches/{quote(batch_id, safe='')}", Batch)
 
+    def cancel(self, batch_id: str) -> None:
+        """Ask for a batch to end early."""
+        with self._explaining():
+            self._post(f"/batches/{quote(batch_id, safe='')}/cancel", object, "application/json")
+
     def newest_first(self) -> Iterator[BatchStatus]:
         """The project's batches."""
         with self._explaining():
@@ -118,7 +123,7 @@ class OpenAIBatches(BatchApi):
 def _ending(status: str) -> ProviderError | None:
     return {
         "expired": ProviderTimeout("The batch expired before this call was made."),
-        "cancelled": ProviderError("The batch was cancelled before this call was made."),
+        "cancelled": ProviderError(CANCELLED),
         "failed": ProviderUnavailable("The batch failed before this call was made."),
     }.get(status)
 

@@ -31,6 +31,7 @@ class Item:
         ticket: Set once the batch exists, or may exist.
         error: Why the item was not submitted; or, with a ticket, why that is not known.
         abandoned: Its run waits no longer.
+        gathering: Its batch still takes items.
     """
 
     body: bytes = field(repr=False)
@@ -40,6 +41,7 @@ class Item:
     error: Exception | None = None
     done: bool = False
     abandoned: bool = False
+    gathering: bool = True
 
     def finish(self, ticket: Ticket | None, error: Exception | None = None) -> None:
         """Tell the run."""
@@ -52,6 +54,7 @@ class _Draft:
     """A batch that still takes items."""
 
     headers: Headers = field(repr=False)
+    cancellable: bool
     items: list[Item] = field(default_factory=list)
     size_bytes: int = 0
     joined_at: float = field(default_factory=time.monotonic)
@@ -59,7 +62,10 @@ class _Draft:
 
 
 class Submitter:
-    """The batches that one process is putting together. Calls with the same headers share one."""
+    """The batches that one process is putting together.
+
+    Calls with the same headers share one. Those that may cancel it are kept apart from the rest.
+    """
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class Submitter:
     ) -> None:
         self._connect, self._gather_seconds = connect, gather_seconds
         self._max_items, self._max_bytes = max_items, max_bytes
-        self._drafts: dict[Headers, _Draft] = {}
+        self._drafts: dict[tuple[Headers, bool], _Draft] = {}
         self._lock = threading.Lock()
 
     def add(self, item: Item, headers: Headers) -> None:
@@ -79,24 +85,33 @@ class Submitter:
         if size > self._max_bytes:
             message = f"The request has {size:,} bytes, and a batch takes {self._max_bytes:,}."
             raise ContextLengthExceeded(message, request_sent=False)
+        kind = headers, item.call.give_way_at < item.call.deadline
         with self._lock:
-            draft = self._drafts.get(headers)
+            draft = self._drafts.get(kind)
             if draft and draft.size_bytes + size > self._max_bytes:
                 self._close(draft)
-            if headers not in self._drafts:
-                self._drafts[headers] = draft = _Draft(headers)
+            if kind not in self._drafts:
+                self._drafts[kind] = draft = _Draft(*kind)
                 name = "agentloop-batch"
                 threading.Thread(target=self._serve, args=(draft,), name=name, daemon=True).start()
-            draft = self._drafts[headers]
+            draft = self._drafts[kind]
             draft.items.append(item)
             draft.size_bytes, draft.joined_at = draft.size_bytes + size, time.monotonic()
             if len(draft.items) >= self._max_items:
                 self._close(draft)
 
+    def withdraw(self, item: Item) -> bool:
+        """Take an item back if its batch is still being gathered, and say whether it was."""
+        with self._lock:
+            item.abandoned = item.gathering
+            return item.abandoned
+
     def _close(self, draft: _Draft) -> None:
         if not draft.closed.is_set():
-            del self._drafts[draft.headers]
+            del self._drafts[draft.headers, draft.cancellable]
             draft.closed.set()
+            for item in draft.items:
+                item.gathering = False
 
     def _serve(self, draft: _Draft) -> None:
         latest = time.monotonic() + MAX_GATHERING * self._gather_seconds
@@ -107,7 +122,7 @@ class Submitter:
             self._close(draft)
         try:
             with self._connect(draft.headers) as api:
-                if tickets := _stored_tickets(draft.items):
+                if tickets := _stored_tickets(draft.items, draft.cancellable):
                     _submit(api, tickets)
         except Exception as error:  # no run may be left waiting, whatever went wrong
             for item in draft.items:
@@ -115,7 +130,7 @@ class Submitter:
                     item.finish(None, copy(error))
 
 
-def _stored_tickets(items: list[Item]) -> dict[Item, Ticket]:
+def _stored_tickets(items: list[Item], cancellable: bool) -> dict[Item, Ticket]:
     """Give each item that is still wanted its ticket, and have that stored.
 
     A ticket has the batch's size, by which it may have to be found. So if one item drops out, the
@@ -124,7 +139,9 @@ def _stored_tickets(items: list[Item]) -> dict[Item, Ticket]:
     while items := [item for item in items if not (item.abandoned or item.done)]:
         label, now = f"agentloop_{os.urandom(12).hex()}", time.time()
         tickets = {
-            item: Ticket(label=label, number=number, size=len(items), sent_at=now)
+            item: Ticket(
+                label=label, number=number, size=len(items), sent_at=now, cancellable=cancellable
+            )
             for number, item in enumerate(items)
         }
         for item, ticket in tickets.items():

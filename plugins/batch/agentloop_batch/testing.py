@@ -40,7 +40,7 @@ class BatchApis:
 
     Attributes:
         batches: Oldest first.
-        paused: While this is set, no batch ends. Otherwise one ends when it is first looked up.
+        paused: While this is set, only a cancel ends a batch. Otherwise its first look-up does.
     """
 
     def __init__(self, answer: Callable[[Received], Reply | str]) -> None:
@@ -67,6 +67,10 @@ class BatchApis:
                 case "GET", "batches", _ if batch:
                     if not self.paused and batch.replies is None:
                         batch.replies = {n: self.answer(r) for n, r in batch.requests.items()}
+                    return Reply(describe(batch))
+                case "POST", "batches", _, "cancel" if batch:
+                    if batch.replies is None:
+                        batch.replies = dict.fromkeys(batch.requests, "cancelled")
                     return Reply(describe(batch))
                 case "GET", "batches", _, "results" if batch:
                     return _lines(batch, _anthropic_line, lambda reply: True)

@@ -14,6 +14,7 @@ class Ticket(Record):
         size: How many items the batch has.
         sent_at: Just before the batch was submitted, in seconds since the epoch.
         batch_id: The provider's. Without it, the batch may or may not exist.
+        cancellable: Each of the batch's calls has a fallback, so any of them may cancel it.
     """
 
     label: str
@@ -21,6 +22,7 @@ class Ticket(Record):
     size: int
     sent_at: float
     batch_id: str | None = None
+    cancellable: bool = False
 
 
 class _Note(Record):
@@ -42,7 +44,7 @@ class TicketHolder:
 
     def __init__(self, conversation: Conversation | None, key: str) -> None:
         self._conversation, self._key = conversation, key
-        if conversation is None:
+        if conversation is None or not conversation.transcript.messages:
             return
         transcript = conversation.transcript
         # The request would tell less: a system prompt with the time in it differs in each run.
