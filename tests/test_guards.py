@@ -320,6 +320,9 @@ def test_a_secret_that_spans_a_paused_turn_and_its_continuation_is_seen_whole(mo
 def test_a_rewritten_prompt_keeps_the_metadata_that_the_guard_does_not_set():
     rewritten = Message.from_prompt("Hidden.", metadata={"card": None})
     agent = Agent(client=FakeClient("Yes."), hooks=[hook(before_prompt=lambda: rewritten)])
-    prompt = Message.from_prompt("4111", metadata={"card": "4111", "tab": 2})
+    prompt = Message.from_prompt("4111", id="m", metadata={"card": "4111", "tab": 2})
     kept = agent.run_result(prompt).transcript.messages[0]
     assert (kept.text, kept.metadata) == ("Hidden.", {"card": None, "tab": 2})
+    strip = hook(before_prompt=lambda message: message.model_copy(update={"metadata": {}}))
+    agent = Agent(client=FakeClient("Yes."), hooks=[strip])
+    assert agent.run_result(prompt).transcript.messages[0].metadata == {}

@@ -138,10 +138,11 @@ class BeforePrompt(Question[Message | Deny]):
     message: Message
 
     async def ask(self, implementations: Sequence[Asker]) -> Message | Deny:
-        """The message as the guards leave it, with its own id and any metadata that they omit."""
+        """The message as the guards leave it, with its own id."""
 
         def mend(changed: Message) -> Message:
-            metadata = self.message.metadata | changed.metadata
+            is_copy = changed.id == self.message.id  # whatever a copy leaves out stays out
+            metadata = changed.metadata if is_copy else self.message.metadata | changed.metadata
             return Message.from_prompt(changed, id=self.message.id, metadata=metadata)
 
         return await self._filtered(implementations, "message", self.message, mend)
