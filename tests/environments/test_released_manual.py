@@ -92,18 +92,20 @@ def exists(path):
 
 
 @pytest.mark.packaging
-def test_every_name_in_the_api_reference_is_still_there(tmp_path):
+def test_every_name_in_the_api_reference_is_still_there_or_has_an_upgrade_step(tmp_path):
     with tarfile.open(fileobj=io.BytesIO(git("archive", RELEASE, "agentloop"))) as source:
         source.extractall(tmp_path, filter="data")
     reference = released("docs/reference/api.md")
     command = [sys.executable, "-c", LIST_MEMBERS, tmp_path, *re.findall(r"::: (\S+)", reference)]
     names = json.loads(subprocess.check_output(command, cwd=tmp_path))
     assert "agentloop.transcript.Transcript.messages" in names
-    assert {name for name in names if not exists(name)} <= REMOVED
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    for name in {name for name in names if not exists(name)} - REMOVED:
+        assert f"`{'.'.join(name.split('.')[-2:])}`" in changelog.partition("### Upgrading")[2]
 
 
 @pytest.mark.packaging
-def test_every_import_and_dotted_name_in_the_text_is_still_there():
+def test_every_import_and_dotted_name_in_the_text_is_still_there_or_has_an_upgrade_step():
     names = set()
     for page in map(released, released_pages("agentloop")):
         # One dot also makes the name of a span's attribute, of a logger or of an entry point.
