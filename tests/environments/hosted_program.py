@@ -12,9 +12,14 @@ if LIBRARY == "gevent":
     monkey.patch_all()
     from gevent.pool import Pool
 elif LIBRARY == "eventlet":
+    import logging
+
     import eventlet
 
+    # On Python 3.13 it complains of a lock of the standard library's, before we are imported.
+    logging.disable()
     eventlet.monkey_patch()
+    logging.disable(logging.NOTSET)
     from eventlet import GreenPool as Pool
 
 import asyncio  # noqa: E402
