@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """A shell's background job ignores these signals, and so would the programs that the tests start."""
+    """A shell's background job ignores these signals, and so would the programs that we start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
