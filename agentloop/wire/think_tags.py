@@ -4,6 +4,7 @@ Only a tag that opens the reply counts. The result does not depend on where a st
 """
 
 from agentloop.events import TextDelta, ThinkingDelta
+from agentloop.transcript import Part, ThinkingPart
 
 _CLOSERS = {
     "<think>": "</think>",
@@ -88,3 +89,14 @@ def split_thinking(text: str, *, cut: bool) -> tuple[str, str]:
     if rest == text and closed and "<think>" not in before and "```" not in before:
         return before, after.lstrip()
     return thought, rest
+
+
+def with_thinking_apart(parts: list[Part], *, cut: bool) -> list[Part]:
+    """The parts of a reply, with the thinking in its first text as a part of its own."""
+    for place, part in enumerate(parts):
+        if part.type == "text":
+            thought, text = split_thinking(part.text, cut=cut)
+            split: list[Part] = [ThinkingPart(text=thought)] if thought else []
+            split += [part.model_copy(update={"text": text})] if text else []
+            return [*parts[:place], *split, *parts[place + 1 :]]
+    return parts

@@ -5,7 +5,7 @@ from agentloop.provider import ModelRequest, StopReason
 from agentloop.transcript import Citation, HostedToolPart, Part, Source, TextPart, ThinkingPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
 from agentloop.wire.text_calls import with_call_in_text_failed
-from agentloop.wire.think_tags import split_thinking
+from agentloop.wire.think_tags import with_thinking_apart
 from agentloop_anthropic import hosted
 from agentloop_anthropic.models import traits_of
 from agentloop_anthropic.replay import THINKING
@@ -53,7 +53,7 @@ def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
     stop = _STOP_REASONS.get(reason, StopReason.UNKNOWN)
     parts, blocks = reader.parts, reader.blocks
     if think_tags:
-        parts = _with_thinking_apart(parts, cut=stop in _NO_CALL_RUNS)
+        parts = with_thinking_apart(parts, cut=stop in _NO_CALL_RUNS)
     while blocks and blocks[-1]["type"] in THINKING:  # the API refuses a turn that ends so
         blocks.pop()
     state = {
@@ -75,16 +75,6 @@ def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
         if call.type == "tool_call":  # its error result needs a block to answer
             blocks.append({"type": "tool_use", "id": call.id, "name": call.tool_name, "input": {}})
     return decoded
-
-
-def _with_thinking_apart(parts: list[Part], *, cut: bool) -> list[Part]:
-    for place, part in enumerate(parts):
-        if part.type == "text":
-            thought, text = split_thinking(part.text, cut=cut)
-            split: list[Part] = [ThinkingPart(text=thought)] if thought else []
-            split += [part.model_copy(update={"text": text})] if text else []
-            return [*parts[:place], *split, *parts[place + 1 :]]
-    return parts
 
 
 def _check_calls_are_whole(blocks: list[Json], reason: str | None, request: ModelRequest) -> None:

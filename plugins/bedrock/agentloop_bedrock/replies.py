@@ -12,7 +12,7 @@ from agentloop.record import well_formed
 from agentloop.transcript import Citation, HostedToolPart, ImagePart, Part, TextPart, ThinkingPart
 from agentloop.wire import Decoded, Json, safe_name, tool_call
 from agentloop.wire.text_calls import with_call_in_text_failed
-from agentloop.wire.think_tags import split_thinking
+from agentloop.wire.think_tags import with_thinking_apart
 from agentloop_bedrock.blocks import turn
 from agentloop_bedrock.models import HOSTED_KINDS
 
@@ -54,7 +54,7 @@ def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
     reader = _Reader()
     for block in content:
         reader.read(block)
-    parts = _with_thinking_apart(reader.parts, cut=broken_off) if think_tags else reader.parts
+    parts = with_thinking_apart(reader.parts, cut=broken_off) if think_tags else reader.parts
     routed_to = ((reply.get("trace") or {}).get("promptRouter") or {}).get("invokedModelId")
     raw = [turn("assistant", reader.blocks)]
     state = {} if reader.is_fit_for_replay() else {UNFIT_FOR_REPLAY: True}
@@ -75,16 +75,6 @@ def _check_calls_are_whole(blocks: list[Json], reason: str, request: ModelReques
             tools = (tool for tool in request.tools if tool.name == call.get("name"))
             if any(tool.parameters.get("properties") for tool in tools):
                 raise ResponseInvalid(f"The reply ended ({reason}) before a call's arguments.")
-
-
-def _with_thinking_apart(parts: list[Part], *, cut: bool) -> list[Part]:
-    for place, part in enumerate(parts):
-        if part.type == "text":
-            thought, text = split_thinking(part.text, cut=cut)
-            split: list[Part] = [ThinkingPart(text=thought)] if thought else []
-            split += [part.model_copy(update={"text": text})] if text else []
-            return [*parts[:place], *split, *parts[place + 1 :]]
-    return parts
 
 
 class _Reader:
