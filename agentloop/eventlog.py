@@ -21,7 +21,7 @@ from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse
 from agentloop.record import Json, well_formed
 from agentloop.summary import UNKNOWN_TOOL, ConversationSummary
 from agentloop.summary import ConversationContext as Context
-from agentloop.transcript import Message, Part, ToolCallPart, ToolResultPart
+from agentloop.transcript import Charge, Message, Part, ToolCallPart, ToolResultPart
 
 Redact = Callable[[str], str]
 Content = str | Exception | ToolCallPart | tuple[Part, ...] | None
@@ -76,6 +76,11 @@ def last_attempt(error: Exception) -> AttemptRecord:
     return AttemptRecord.failure(len(getattr(error, "attempt_log", ())) or 1, error)
 
 
+def _billed(charge: Charge | None) -> Json:
+    fields = {"provider", "model", "usage", "estimated_cost_usd"}
+    return charge.model_dump(mode="json", include=fields, exclude_none=True) if charge else {}
+
+
 class _EventLog(ABC):
     """Makes a record of each event, named after its hook."""
 
@@ -111,8 +116,11 @@ class _EventLog(ABC):
         self._log("deltas_discarded", context, {})
 
     @hookimpl
-    def on_retry(self, attempt: AttemptRecord, error: Exception, context: Context) -> None:
-        self._log("retry", context, attempt.model_dump(exclude={"ok"}), message=error)
+    def on_retry(
+        self, attempt: AttemptRecord, error: Exception, charge: Charge | None, context: Context
+    ) -> None:
+        facts = attempt.model_dump(exclude={"ok"}) | _billed(charge)
+        self._log("retry", context, facts, message=error)
 
     @hookimpl
     def on_response(
@@ -128,8 +136,8 @@ class _EventLog(ABC):
         self._log("response", context, facts, content=response.content)
 
     @hookimpl
-    def on_model_error(self, error: Exception, context: Context) -> None:
-        facts = last_attempt(error).model_dump(exclude={"ok", "wait_seconds"})
+    def on_model_error(self, error: Exception, charge: Charge | None, context: Context) -> None:
+        facts = last_attempt(error).model_dump(exclude={"ok", "wait_seconds"}) | _billed(charge)
         self._log("model_error", context, facts, message=error)
 
     @hookimpl

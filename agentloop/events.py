@@ -1,13 +1,13 @@
 """What happens in a run. Streams yield these, watching hooks receive their fields, and the
 summary is folded from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agentloop.errors import ProviderError
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationContext, ConversationSummary
-from agentloop.transcript import Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import Charge, Message, ToolCallPart, ToolResultPart
 
 
 @dataclass
@@ -65,10 +65,14 @@ class DeltasDiscarded:
 
 @dataclass
 class RetryScheduled:
-    """An attempt failed, and another follows after `attempt.wait_seconds`."""
+    """An attempt failed, and another follows after `attempt.wait_seconds`.
+
+    In a run, `charge` is what the attempt used, if its provider reported that.
+    """
 
     attempt: AttemptRecord
     error: ProviderError
+    charge: Charge | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -99,9 +103,10 @@ class ResponseReceived:
 
 @dataclass
 class ModelFailed:
-    """A model call failed, after any retries."""
+    """A model call failed, after any retries. `charge` is what its last attempt used, if known."""
 
     error: Exception
+    charge: Charge | None = field(default=None, kw_only=True)
 
 
 @dataclass

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scenes import add, reply
 
-from agentloop import Agent, SummaryOptions, ToolError
+from agentloop import Agent, SummaryOptions, ToolError, hookimpl
 from agentloop.errors import AuthError, ConfigurationError, RateLimited
 from agentloop.eventlog import JsonLinesLog, LoggingLog
 from agentloop.hooks import WATCHERS, register
+from agentloop.provider import Usage
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient, call
 from agentloop.transcript import ImagePart, ThinkingPart
@@ -43,6 +44,29 @@ def run_with_canaries(mode, hook):
 
 def test_every_watching_hook_is_logged():
     assert set(register([LoggingLog()])) == set(WATCHERS.values())
+
+
+def test_failed_attempts_are_logged_with_their_usage_and_cost(mode, path):
+    class FlatPrice:
+        @hookimpl
+        def estimate_cost(self):
+            return 0.5
+
+    slow, refused = RateLimited("Slow"), AuthError("No")
+    slow.usage, refused.usage = Usage(input_tokens=100), Usage(input_tokens=200)
+    client = Retrying(FakeClient(slow, call("add", a=1, b=2), refused), 2, 0)
+    with pytest.raises(AuthError):
+        mode.run(Agent([add], client=client, hooks=[JsonLinesLog(path), FlatPrice()]))
+    billed = [
+        (each["event"], each["model"], each["usage"]["input_tokens"], each["estimated_cost_usd"])
+        for each in records(path)
+        if "usage" in each
+    ]
+    assert billed == [
+        ("retry", "fake-model", 100, 0.5),
+        ("response", "fake-model", 10, 0.5),
+        ("model_error", "fake-model", 200, 0.5),
+    ]
 
 
 def test_each_event_is_a_line(mode, path):

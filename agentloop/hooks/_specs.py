@@ -18,7 +18,7 @@ from agentloop.errors import ProviderError
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.summary import ConversationContext as Context
 from agentloop.summary import ConversationSummary
-from agentloop.transcript import Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import Charge, Message, ToolCallPart, ToolResultPart
 
 hookimpl = pluggy.HookimplMarker("agentloop")
 hookspec = pluggy.HookspecMarker("agentloop")
@@ -44,7 +44,9 @@ class HookSpecs(Protocol):
         """The text that arrived for the current request will not be used."""
 
     @hookspec
-    def on_retry(self, attempt: AttemptRecord, error: ProviderError, context: Context) -> None:
+    def on_retry(
+        self, attempt: AttemptRecord, error: ProviderError, charge: Charge | None, context: Context
+    ) -> None:
         """An attempt failed, and another follows."""
 
     @hookspec
@@ -58,7 +60,7 @@ class HookSpecs(Protocol):
         """The model replied."""
 
     @hookspec
-    def on_model_error(self, error: Exception, context: Context) -> None:
+    def on_model_error(self, error: Exception, charge: Charge | None, context: Context) -> None:
         """A model call failed, after any retries."""
 
     @hookspec

@@ -81,19 +81,14 @@ class Run:
 
     def charge(
         self, provider: str, model: str, usage: Usage, outcome: Literal["kept", "cut", "failed"]
-    ) -> float | None:
-        """Record what an attempt used, and return its estimated cost."""
+    ) -> Charge:
+        """Record what an attempt used, with its estimated cost."""
         cost = self.runtime.estimate_cost(provider, model, usage) if usage.total_tokens else None
-        self.record(
-            Charge(
-                provider=provider,
-                model=model,
-                usage=usage,
-                estimated_cost_usd=cost,
-                outcome=outcome,
-            )
+        charge = Charge(
+            provider=provider, model=model, usage=usage, estimated_cost_usd=cost, outcome=outcome
         )
-        return cost
+        self.record(charge)
+        return charge
 
     def check_time(self, cause: BaseException | None = None) -> None:
         """Raise if the deadline has passed, or if the run should stop for another reason."""

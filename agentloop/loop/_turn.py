@@ -17,7 +17,7 @@ from agentloop.loop._run import Run
 from agentloop.loop._runtime import Cancelled
 from agentloop.provider import ModelRequest, ModelResponse, StopReason
 from agentloop.summary import ConversationStatus as Status
-from agentloop.transcript import Message, Part, TextPart
+from agentloop.transcript import Charge, Message, Part, TextPart
 
 COMPACTION_NOTE = "compaction"
 """A hook that shortens requests keeps this note, with "tokens": [before, after] in it."""
@@ -49,14 +49,14 @@ class Turn:
         try:
             response = await self._ask(request)
         except BaseException as error:
-            self._end_attempt(error)
+            charge = self._end_attempt(error)
             if isinstance(error, Cancelled) and error.requested:
                 self._keep_what_was_read(error.unread_characters)
             if isinstance(error, Blocked):
                 run.check_time(error)  # a guard that ran out of time has denied
             if isinstance(error, LoopBudgetExceeded | Blocked) or not isinstance(error, Exception):
                 raise
-            run.emit(events.ModelFailed(error))
+            run.emit(events.ModelFailed(error, charge=charge))
             self.take_back()
             await run.announce()
             return await self._recover(request, error)
@@ -146,8 +146,8 @@ class Turn:
             self.take_back()
             self._forget_text()
             if isinstance(step, events.RetryScheduled):
-                run.emit(step)
-                self._end_attempt(step.error)
+                charge = self._end_attempt(step.error)
+                run.emit(events.RetryScheduled(step.attempt, step.error, charge=charge))
             await run.announce()
 
     def _keep_what_was_read(self, unread_characters: int) -> None:
@@ -167,15 +167,19 @@ class Turn:
         output = self._run.output
         self._text, self._partial = [], PartialAnswer(output.wrapped) if output else None
 
-    def _end_attempt(self, error: BaseException) -> None:
+    def _end_attempt(self, error: BaseException) -> Charge | None:
         """Charge what an attempt used before it failed or was cut short."""
         reported, self._reported = self._reported, None
+        charge = None
         if isinstance(error, ProviderError) and error.usage:
-            self._run.charge(error.provider or "", error.model or "", error.usage, "failed")
+            charge = self._run.charge(
+                error.provider or "", error.model or "", error.usage, "failed"
+            )
         elif reported and reported.usage.total_tokens:
-            self._run.charge(reported.provider, reported.model, reported.usage, "failed")
+            charge = self._run.charge(reported.provider, reported.model, reported.usage, "failed")
         if self.early:
             self.early.keep_only([])
+        return charge
 
     def _accept(self, response: ModelResponse, request: ModelRequest) -> ModelResponse:
         """Count a reply and record it, with nothing in between that could be interrupted."""
@@ -183,7 +187,7 @@ class Turn:
         self._text, self._reported = [], None
         outcome: Literal["kept", "cut", "failed"]
         outcome = "failed" if response.failure() else "cut" if discarded else "kept"
-        estimate = run.charge(response.provider, response.model, response.usage, outcome)
+        charge = run.charge(response.provider, response.model, response.usage, outcome)
         if not discarded:
             response = self._with_unique_ids(response.without_stale_origin())
             offer = offer_of(request, response, self._plan, run.transcript.agent)
@@ -194,7 +198,7 @@ class Turn:
                 run.emit(partial)
         if self.early:
             self.early.keep_only([] if discarded else response.tool_calls)
-        run.emit(events.ResponseReceived(response, discarded, estimate))
+        run.emit(events.ResponseReceived(response, discarded, charge.estimated_cost_usd))
         for stall in () if discarded else run.tally.stalls(response.tool_calls):
             run.emit(stall)
         return response

@@ -11,12 +11,11 @@ from contextlib import AbstractContextManager, nullcontext
 from opentelemetry import metrics, trace
 
 from agentloop import hookimpl
-from agentloop.errors import ProviderError
 from agentloop.eventlog import Disclosure, Redact, last_attempt
-from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
+from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage, sum_reported
 from agentloop.summary import UNKNOWN_TOOL, ConversationSummary
 from agentloop.summary import ConversationContext as Context
-from agentloop.transcript import Message, ToolCallPart, ToolResultPart
+from agentloop.transcript import Charge, Message, ToolCallPart, ToolResultPart
 from agentloop_otel import attributes
 from agentloop_otel.attributes import Attributes
 from agentloop_otel.instruments import Instruments
@@ -113,13 +112,15 @@ class OpenTelemetry:
         run.counted_estimate_usd += estimate or 0.0
         if chat := run.chat:
             chat.usage += usage
+            chat.estimate_usd = sum_reported([chat.estimate_usd, estimate])
             chat.set(attributes.of_usage(chat.usage))
+            chat.set({"agentloop.estimated_cost_usd": chat.estimate_usd})
 
-    def _count_failure(self, run: RunSpans, error: Exception) -> None:
+    def _count_failure(self, run: RunSpans, charge: Charge | None) -> None:
         self._end_tools(run, "dropped")
-        if isinstance(error, ProviderError) and error.usage:
-            labels = _chat_labels(run) | attributes.of_author(error.provider, error.model)
-            self._count(run, error.usage, None, labels)
+        if charge:
+            labels = _chat_labels(run) | attributes.of_author(charge.provider, charge.model)
+            self._count(run, charge.usage, charge.estimated_cost_usd, labels)
 
     @hookimpl
     def on_conversation_start(self, context: Context) -> None:
@@ -139,10 +140,12 @@ class OpenTelemetry:
         chat.set({"gen_ai.input.messages": sent, "gen_ai.system_instructions": system})
 
     @hookimpl
-    def on_retry(self, attempt: AttemptRecord, error: Exception, context: Context) -> None:
+    def on_retry(
+        self, attempt: AttemptRecord, error: Exception, charge: Charge | None, context: Context
+    ) -> None:
         """Count what the attempt used, and add an event to the call's span."""
         run = self._run(context)
-        self._count_failure(run, error)
+        self._count_failure(run, charge)
         if run.chat:
             facts = attributes.of_attempt(attempt) | {"error.message": self._show(error)}
             facts["agentloop.wait_seconds"] = attempt.wait_seconds
@@ -168,16 +171,15 @@ class OpenTelemetry:
         parts = self._show(response.content)
         said = attributes.as_messages(parts, role="assistant", finish_reason=reason)
         chat.set(attributes.of_response(response) | {"gen_ai.output.messages": said})
-        chat.set({"agentloop.estimated_cost_usd": estimated_cost_usd})
         chat.set({"agentloop.discarded": discarded})
         run.chat = None
         self._end(chat, "ProviderError" if reason == "error" else None)
 
     @hookimpl
-    def on_model_error(self, error: Exception, context: Context) -> None:
+    def on_model_error(self, error: Exception, charge: Charge | None, context: Context) -> None:
         """End the call's span as failed."""
         run = self._run(context)
-        self._count_failure(run, error)
+        self._count_failure(run, charge)
         if chat := run.chat:
             last = last_attempt(error)
             chat.set(attributes.of_attempt(last) | {"error.message": self._show(error)})

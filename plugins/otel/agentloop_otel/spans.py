@@ -19,6 +19,7 @@ class OpenSpan:
 
     Attributes:
         usage: For a model call, what its attempts have used so far.
+        estimate_usd: The estimated cost of that.
         progress_reports: For a tool call, how many it has made.
         returned: For a tool call, the monotonic time at which its function returned or raised.
     """
@@ -27,6 +28,7 @@ class OpenSpan:
     labels: Attributes
     began: float = field(default_factory=time.monotonic)
     usage: Usage = field(default_factory=Usage)
+    estimate_usd: float | None = None
     progress_reports: int = 0
     returned: float | None = None
 
@@ -55,7 +57,7 @@ class RunSpans:
         labels: What the spans of its model calls and tool calls carry. A handoff changes them.
         saw_start: Whether the hook has heard all of the run, which can move between workers.
         counted: The usage that has gone into the metrics.
-        counted_estimate_usd: The estimates of the replies that have.
+        counted_estimate_usd: The estimates of the attempts that have.
         lock: For `tools`, since a call that starts early opens its span on its own thread.
     """
 

@@ -269,6 +269,8 @@ def test_failed_attempts_tokens_and_cost_are_counted_once(mode, seen):
         mode.run(Agent([add], client=Retrying(script, 2, 0), hooks=[seen.hook, FlatPrice()]))
     tokens = [span.attributes.get("gen_ai.usage.input_tokens") for span in seen.ended]
     assert tokens == [110, None, 100, 210]
+    costs = [span.attributes.get("agentloop.estimated_cost_usd") for span in seen.ended]
+    assert costs == [1.0, None, 0.5, 1.5]
     assert seen.total("gen_ai.client.token.usage") == 217
     assert seen.total("agentloop.cost") == 1.5
 
