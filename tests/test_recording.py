@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from agentloop_openai.testing import chat_reply
+from pydantic import BaseModel, Field
 from scenes import add, chat_agent, chat_env
 
 from agentloop import Agent, HostedTool, ModelOptions, Settings, build_client, errors, hookimpl
@@ -22,7 +23,7 @@ from agentloop.testing import (
     call,
     real_calls,
 )
-from agentloop.transcript import ImagePart, Message, ToolCallPart
+from agentloop.transcript import ImagePart, Message, TextPart, ToolCallPart, Transcript
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "recordings" / "version_1.json"
 SECRET = "canary-0123456789-secret"
@@ -269,3 +270,83 @@ def test_a_recording_is_whole_after_each_call_even_if_its_file_was_removed(tmp_p
         assert Replay(path).unused == number
     replayed = Agent(client=Replay(path))
     assert [replayed.run(prompt) for prompt in "caba"] == ["3", "1", "2", "4"]
+
+
+def cancel_and_go_on(client, is_async):
+    """Cancels at the first text, and then asks again."""
+    agent = Agent(client=client)
+
+    async def read():
+        async with agent.astream("Count.") as stream:
+            async for event in stream:
+                if isinstance(event, TextDelta):
+                    stream.cancel()
+
+    def read_sync():
+        with agent.stream("Count.") as stream:
+            for event in stream:
+                if isinstance(event, TextDelta):
+                    stream.cancel()
+
+    with pytest.raises(errors.RunCancelled) as stopped:
+        asyncio.run(read()) if is_async else read_sync()
+    assert stopped.value.transcript.messages[-1].interrupted
+    return agent.converse_result(stopped.value.transcript).text
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("arrives_whole", [False, True])
+def test_a_conversation_that_was_cancelled_in_a_reply_replays(
+    path, server, is_async, arrives_whole
+):
+    begun = Reply.sse([{"choices": [{"delta": {"content": "One"}}]}], end="hang")
+    server.add(begun, chat_reply("Again."))
+    live = build_client(Settings.from_env(chat_env(server)))
+    with Recorder(
+        FakeClient(["One", ", two"], "Again.") if arrives_whole else live, path
+    ) as client:
+        assert cancel_and_go_on(client, is_async) == "Again."
+    assert cancel_and_go_on(Replay(path), is_async) == "Again."
+
+
+def test_how_much_of_an_interrupted_reply_was_read_is_not_compared(path):
+    def after(text):
+        read = Message(role="assistant", content=[TextPart(text=text)], interrupted=True)
+        return Transcript(messages=[Message.from_prompt("Count."), read])
+
+    Agent(client=Recorder(FakeClient("Again."), path)).converse(after("One"))
+    assert Agent(client=Replay(path)).converse_result(after("One, two")).text == "Again."
+
+
+def test_a_miss_that_follows_a_sub_agents_miss_shows_that_one_too(path):
+    def run(client, system):
+        helper = Agent(client=client, name="helper", system=system)
+        return Agent([helper.as_tool("Helps.")], client=client).run("Hello")
+
+    run(Recorder(FakeClient(call("helper", task="Help."), "Helped.", "Done."), path), "Be brief.")
+    with pytest.raises(RecordingError) as missed:
+        run(Replay(path), "Be thorough.")
+    assert '+  "system": "Be thorough."' in str(missed.value.__cause__)
+
+
+class Film(BaseModel):
+    year: int = Field(alias="releaseYear")
+
+
+@pytest.mark.parametrize(
+    ("reply", "output_type", "expected"),
+    [
+        (Film(releaseYear=1927), Film, Film(releaseYear=1927)),
+        ({"releaseYear": 1927}, Film, Film(releaseYear=1927)),
+        ({"value": [Film(releaseYear=1927)]}, list[Film], [Film(releaseYear=1927)]),
+    ],
+)
+def test_a_fake_client_sends_a_model_or_a_dict_as_json(reply, output_type, expected):
+    result = Agent(client=FakeClient(reply)).run_result("Name one.", output_type=output_type)
+    assert result.output == expected
+
+
+@pytest.mark.parametrize("reply", [None, 7, ["Hello", 7], lambda request: None])
+def test_a_fake_client_names_a_reply_that_it_cannot_give(reply):
+    with pytest.raises(TypeError, match=r"FakeClient cannot reply with (None|7)\."):
+        Agent(client=FakeClient(reply)).run("Hello")

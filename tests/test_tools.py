@@ -120,6 +120,7 @@ def generator():
         ([add, add], "Two tools are named add"),
         ([web_search], r"pass web_search\(\)"),
         (["add"], "must be a function"),
+        ([Agent(client=FakeClient())], r"pass its as_tool\(\.\.\.\)"),
         (add, "must be a list"),
         ([tool(add, parameters={"type": "nonsense"})], "not a valid JSON Schema"),
     ],

@@ -5,12 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_core import to_json
+
 from agentloop.provider import ModelRequest, ModelResponse, StopReason, Usage
+from agentloop.record import Json, Record
 from agentloop.transcript import Part, TextPart, ToolCallPart
 
 Scripted = (
     str
     | Part
+    | BaseModel
+    | Json
     | Sequence[str | Part]
     | ModelResponse
     | BaseException
@@ -28,10 +34,13 @@ def call(tool_name: str, /, **arguments: Any) -> ToolCallPart:
 class FakeClient:
     """Gives its replies in order, and keeps what it was asked in `requests`.
 
-    A reply is text, a part such as `call("add", a=1, b=2)`, a list of those, a whole
-    `ModelResponse`, an exception to raise, or a function from the request to any of these.
-    Unless given whole, it reports 10 input and 5 output tokens.
+    A reply is text, a part such as `call("add", a=1, b=2)`, a list of those, a pydantic model or a
+    dict to send as JSON, a whole `ModelResponse`, an exception to raise, or a function from the
+    request to any of these. Unless given whole, it reports 10 input and 5 output tokens.
     """
+
+    native_output = True
+    offline = True
 
     def __init__(
         self,
@@ -43,8 +52,6 @@ class FakeClient:
         self.name, self.model, self.hosted_tools = name, model, frozenset(hosted_tools)
         self.replies = deque(replies)
         self.requests: list[ModelRequest] = []
-
-    native_output = offline = True
 
     def complete(self, request: ModelRequest) -> ModelResponse:
         """Give the next reply."""
@@ -60,9 +67,22 @@ class FakeClient:
             return reply
         pieces = reply if isinstance(reply, list | tuple) else [reply]
         return ModelResponse(
-            content=tuple(TextPart(text=p) if isinstance(p, str) else p for p in pieces),
+            content=tuple(map(_as_part, pieces)),
             stop_reason=StopReason.END_TURN,
             usage=Usage(input_tokens=10, output_tokens=5),
             model=self.model,
             provider=self.name,
         )
+
+
+def _as_part(piece: Any) -> Any:
+    if isinstance(piece, str):
+        return TextPart(text=piece)
+    if isinstance(piece, Record):
+        return piece
+    if isinstance(piece, BaseModel | dict):
+        return TextPart(text=to_json(piece, by_alias=True).decode())
+    raise TypeError(
+        f"FakeClient cannot reply with {piece!r:.80}. Give it text, call(...), a pydantic model, "
+        "a dict, a ModelResponse, an exception, or a plain function of the request."
+    )

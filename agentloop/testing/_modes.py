@@ -1,7 +1,7 @@
 """The four ways to run an agent or call a client, so that one test can cover them all."""
 
 import asyncio
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from agentloop.agent import Agent
 from agentloop.client import as_client
@@ -9,6 +9,8 @@ from agentloop.provider import LLMClient, ModelRequest, ModelResponse
 from agentloop.summary import ConversationResult
 from agentloop.transcript import Prompt, Transcript
 from agentloop.waiting import AsyncStream, Stream
+
+T = TypeVar("T")
 
 
 class Mode(NamedTuple):
@@ -29,32 +31,34 @@ class Mode(NamedTuple):
         **options: Any,
     ) -> ConversationResult[Any]:
         """Run an agent to its end."""
-        methods = agent.run_result, agent.stream, agent.arun_result, agent.astream
-        result: ConversationResult[Any] = self._finish(methods, start, events, options)
-        return result
+        if self.streamed:
+            stream = agent.astream if self.is_async else agent.stream
+            return _read(stream(start, **options), events)
+        if self.is_async:
+            return asyncio.run(agent.arun_result(start, **options))
+        return agent.run_result(start, **options)
 
     def complete(
         self, client: LLMClient, request: ModelRequest, *, events: list[Any] | None = None
     ) -> ModelResponse:
         """Make one call of a client."""
         whole = as_client(client)
-        methods = whole.complete, whole.stream, whole.acomplete, whole.astream
-        response: ModelResponse = self._finish(methods, request, events, {})
-        return response
-
-    def _finish(self, methods: Any, argument: Any, events: list[Any] | None, options: Any) -> Any:
-        begun = methods[2 * self.is_async + self.streamed](argument, **options)
-        seen = [] if events is None else events
-        if isinstance(begun, AsyncStream):
-            return asyncio.run(_collect(begun, seen))
-        if isinstance(begun, Stream):
-            with begun:
-                seen.extend(begun)
-            return begun.result
-        return asyncio.run(begun) if self.is_async else begun
+        if self.streamed:
+            stream = whole.astream if self.is_async else whole.stream
+            return _read(stream(request), events)
+        return asyncio.run(whole.acomplete(request)) if self.is_async else whole.complete(request)
 
 
-async def _collect(stream: AsyncStream[Any, Any], seen: list[Any]) -> Any:
+def _read(stream: Stream[Any, T] | AsyncStream[Any, T], events: list[Any] | None) -> T:
+    seen = [] if events is None else events
+    if isinstance(stream, AsyncStream):
+        return asyncio.run(_aread(stream, seen))
+    with stream:
+        seen.extend(stream)
+    return stream.result
+
+
+async def _aread(stream: AsyncStream[Any, T], seen: list[Any]) -> T:
     async with stream:
         async for event in stream:
             seen.append(event)

@@ -26,6 +26,9 @@ from agentloop.testing._recording_file import Failure, Recording, RecordingError
 from agentloop.transcript import Message
 
 MAX_DIFF_LINES = 80
+INTERRUPTION_WAIT_SECONDS = 5.0
+
+_ask = Client.ask
 
 
 @contextmanager
@@ -42,9 +45,6 @@ def real_calls(allowed: bool) -> Iterator[None]:
         Client.ask = before  # type: ignore[method-assign]
 
 
-_ask = Client.ask
-
-
 def _ask_offline(client: Client, request: ModelRequest, call: Call) -> Steps:
     for member in client.members():
         if not member.offline:
@@ -55,12 +55,12 @@ def _ask_offline(client: Client, request: ModelRequest, call: Call) -> Steps:
     return _ask(client, request, call)
 
 
-def _listed(secrets: Iterable[str]) -> list[Secret]:
+def _as_secrets(secrets: Iterable[str]) -> list[Secret]:
     return [Secret(secret) for secret in ([secrets] if isinstance(secrets, str) else secrets)]
 
 
 @dataclass
-class _Converted:
+class _ConversionCache:
     """A run's last request, and its messages in the stored form."""
 
     messages: tuple[Message, ...] = ()
@@ -74,7 +74,7 @@ def _digest(earlier: bytes, value: Json) -> bytes:
     return sha256(earlier + json.dumps(value, sort_keys=True).encode()).digest()
 
 
-class _Asked(NamedTuple):
+class _StoredRequest(NamedTuple):
     """A request in the form that is stored and compared.
 
     Attributes:
@@ -87,7 +87,7 @@ class _Asked(NamedTuple):
     digests: Sequence[bytes] = ()
 
     @classmethod
-    def of(cls, request: ModelRequest, secrets: list[Secret], known: _Converted) -> Self:
+    def of(cls, request: ModelRequest, secrets: list[Secret], known: _ConversionCache) -> Self:
         """While a run's history only grows, each message is converted once."""
         if (known.messages, known.secrets) != (request.messages[: len(known.messages)], secrets):
             known.call_numbers, known.converted, known.digests = {}, [], [b""]
@@ -125,7 +125,7 @@ class Recorder(Wrapper):
         self, client: LLMClient, path: str | PathLike[str], *, secrets: Iterable[str] = ()
     ) -> None:
         super().__init__(client)
-        self.path, self._secrets = Path(path), _listed(secrets)
+        self.path, self._secrets = Path(path), _as_secrets(secrets)
         self._latest: dict[tuple[bytes, bytes], int] = {}
         self._size: int | None = None
         self._calls: list[str] = []
@@ -136,7 +136,7 @@ class Recorder(Wrapper):
         # Any header may be a credential, and an error may echo it.
         headers = [Secret(word) for text in request.extra_headers.values() for word in text.split()]
         secrets = self._secrets + file.credentials(request)
-        asked = _Asked.of(request, secrets, call.state(self, _Converted))
+        asked = _StoredRequest.of(request, secrets, call.state(self, _ConversionCache))
         outcome: Json = {}
         shown: list[str] = []  # joined before scrubbing, since a secret can span deltas
         try:
@@ -161,7 +161,7 @@ class Recorder(Wrapper):
             outcome |= {"shown": "".join(shown)} if shown else {}
             self._add(asked, file.scrubbed(outcome, secrets))
 
-    def _add(self, asked: _Asked, outcome: Json) -> None:
+    def _add(self, asked: _StoredRequest, outcome: Json) -> None:
         entry: Json = {"request": asked.settings, "messages": asked.messages}
         settings = _digest(b"", asked.settings)
         with self._lock:
@@ -211,7 +211,7 @@ class Replay(Client):
     searches_tools = True  # a recorder is given the deferred tools too
 
     def __init__(self, path: str | PathLike[str], *, secrets: Iterable[str] = ()) -> None:
-        self.path, self._secrets = Path(path), _listed(secrets)
+        self.path, self._secrets = Path(path), _as_secrets(secrets)
         recording = Recording.load(self.path)
         self.name, self.model, self._calls = recording.provider, recording.model, recording.calls
         self.hosted_tools = frozenset(recording.hosted_tools)
@@ -223,6 +223,7 @@ class Replay(Client):
             settings, digest = settings | call.request, reduce(_digest, call.messages, digest)
             ends.append((settings, digest))
             self._unused[_digest(digest, settings)].append(index)
+        self._first_miss: RecordingError | None = None
         self._lock = threading.Lock()
 
     @property
@@ -233,7 +234,9 @@ class Replay(Client):
     async def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Give what was recorded, without its waits."""
         secrets = self._secrets + file.credentials(request)
-        recorded = self._take(_Asked.of(request, secrets, call.state(self, _Converted)))
+        recorded = self._take(
+            _StoredRequest.of(request, secrets, call.state(self, _ConversionCache))
+        )
         for retry in recorded.retries:
             if retry.shown and call.stream:
                 yield TextDelta(retry.shown)
@@ -251,29 +254,39 @@ class Replay(Client):
             yield TextDelta(recorded.shown)
         if recorded.error:
             raise recorded.error.error()
+        if call.conversation:  # the run's reader needs its turn to interrupt the call again
+            await call.sleep_until(min(call.now() + INTERRUPTION_WAIT_SECONDS, call.deadline))
         raise RecordingError(f"This call was interrupted as {self.path} was being recorded.")
 
-    def _take(self, asked: _Asked) -> file.RecordedCall:
+    def _take(self, asked: _StoredRequest) -> file.RecordedCall:
         with self._lock:
             if matching := self._unused.get(_digest(asked.digests[-1], asked.settings)):
                 return self._calls[matching.popleft()]
-            if not (unused := sorted(chain(*self._unused.values()))):
-                raise RecordingError(
-                    f"All {len(self._calls)} calls of {self.path} are used, and another was made. "
-                    "If that is intended, record it again."
-                )
+            error, earlier = RecordingError(self._explain_miss(asked)), self._first_miss
+            self._first_miss = earlier or error
+        # A sub-agent's miss becomes a tool's error result, which makes its parent miss too.
+        raise error from earlier
+
+    def _explain_miss(self, asked: _StoredRequest) -> str:
+        if not (unused := sorted(chain(*self._unused.values()))):
+            return (
+                f"All {len(self._calls)} calls of {self.path} are used, and another was made. "
+                "If that is intended, record it again."
+            )
         recorded = _whole_requests(self._calls)
         nearest = max((recorded[index] for index in unused), key=asked.shared_messages)
         diff = list(unified_diff(nearest.lines(), asked.lines(), "recorded", "asked", lineterm=""))
         if len(diff) > MAX_DIFF_LINES:
             diff[MAX_DIFF_LINES:] = [f"... and {len(diff) - MAX_DIFF_LINES} more lines"]
         heading = f"The request is not in {self.path}. If the change is intended, record it again."
-        raise RecordingError("\n".join([heading, *diff]))
+        return "\n".join([heading, *diff])
 
 
-def _whole_requests(calls: Sequence[file.RecordedCall]) -> list[_Asked]:
-    requests: list[_Asked] = []
+def _whole_requests(calls: Sequence[file.RecordedCall]) -> list[_StoredRequest]:
+    requests: list[_StoredRequest] = []
     for call in calls:
-        start = _Asked({}, []) if call.continues is None else requests[call.continues]
-        requests.append(_Asked(start.settings | call.request, start.messages + call.messages))
+        start = _StoredRequest({}, []) if call.continues is None else requests[call.continues]
+        requests.append(
+            _StoredRequest(start.settings | call.request, start.messages + call.messages)
+        )
     return requests

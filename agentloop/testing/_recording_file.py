@@ -14,7 +14,7 @@ from agentloop import errors
 from agentloop.provider import AttemptRecord, ModelRequest, ModelResponse, Usage
 from agentloop.record import Json, Record
 from agentloop.secret import Secret, credentials_in, scrub
-from agentloop.transcript import Message, Part
+from agentloop.transcript import Message, Part, TextPart
 
 FORMAT_VERSION = 2
 
@@ -197,9 +197,11 @@ def response_json(response: ModelResponse) -> Json:
 def message_json(message: Message, numbers: dict[str, str]) -> Json:
     """A request's message, without what may differ from run to run.
 
-    Call ids are counted in `numbers`, media stand as digests, and the origin is left out.
+    Call ids are counted in `numbers`, media stand as digests, and the origin is left out. So is the
+    text of an interrupted reply, since how much of it was read depends on timing.
     """
-    parts = list(map(_part_json, message.content))
+    content = [TextPart(text="[interrupted]")] if message.interrupted else message.content
+    parts = list(map(_part_json, content))
     for fields in parts:
         if name := {"tool_call": "id", "tool_result": "call_id"}.get(fields["type"]):
             fields[name] = numbers.setdefault(fields[name], f"call-{len(numbers) + 1}")

@@ -111,7 +111,7 @@ class JsonWriter:
         slots = [name for name in dir(kind) if ismemberdescriptor(getattr(kind, name, None))]
         names = [*getattr(value, "__dict__", ()), *slots]
         # Nobody chose these attributes for a model, so what looks like a credential stays out.
-        names = [n for n in names if not (n.startswith("_") or any(credentials_in("value", n)))]
+        names = [name for name in names if not (name.startswith("_") or _is_credential(name))]
         if not names or self._object_depth == MAX_OBJECT_DEPTH:
             return str(value)
         self._object_depth += 1
@@ -192,8 +192,9 @@ class JsonWriter:
         labels = [] if is_numbering else [name or "index" for name in index.names]
         rows = []
         for label, *row in cells.itertuples(name=None):
-            levels = label if len(labels) > 1 else [label][: len(labels)]
-            rows.append(self._object(zip([*labels, *table.columns], [*levels, *row], strict=True)))
+            if not is_numbering:
+                row = [*label, *row] if len(labels) > 1 else [label, *row]
+            rows.append(self._object(zip([*labels, *table.columns], row, strict=True)))
         return rows
 
     def _note(self, text: str, error: Exception) -> str:
@@ -241,6 +242,10 @@ def _from_bytes(data: bytes) -> str | Json:
 
 def _comes_from(value: object, package: str) -> bool:
     return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+
+
+def _is_credential(name: str) -> bool:
+    return any(credentials_in("any value", name))
 
 
 def _has(kind: type, method: str) -> bool:

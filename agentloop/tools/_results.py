@@ -3,12 +3,7 @@
 from agentloop.errors import ToolError, logger
 from agentloop.tools._json_writer import JsonWriter
 from agentloop.tools._search import Found
-from agentloop.transcript import (
-    MediaPart,
-    TextPart,
-    ToolCallPart,
-    ToolResultPart,
-)
+from agentloop.transcript import MediaPart, TextPart, ToolCallPart, ToolResultPart
 
 
 def result_of(call: ToolCallPart, value: object) -> ToolResultPart:

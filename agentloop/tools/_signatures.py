@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from agentloop.errors import ConfigurationError, ToolError, describe
 from agentloop.record import Json
 from agentloop.tools._conversion import converted
-from agentloop.tools._descriptions import SchemaWriter, split_docstring
+from agentloop.tools._descriptions import SchemaWriter
 
 MAX_LAYERS = 100
 
@@ -43,11 +43,6 @@ def withheld(function: Callable[..., Any]) -> set[str]:
     return {"deps", *(name for layer in partials for name in layer.keywords)}
 
 
-def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
-    return split_docstring(inspect.getdoc(layers(function)[-1]) or "")
-
-
 def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str]) -> Arguments:
     """Describe and check the parameters of `function`, other than `deps`."""
     fixed = withheld(function)
@@ -55,16 +50,8 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     try:
         model, schema = _model(function, parameters, notes)
     except Exception:
-        for parameter in parameters:
-            try:
-                _model(function, [parameter], notes)
-            except Exception as error:
-                reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-                raise ConfigurationError(
-                    f"The tool {tool} cannot offer its parameter {parameter.name!r}: {reason}. "
-                    "Use named parameters of JSON-like types, dataclasses or pydantic models, "
-                    "defined at module level; pass other objects as `deps`."
-                ) from None
+        for parameter in parameters:  # pydantic does not say which of them is at fault
+            _check_parameter(tool, function, parameter)
         raise
     names = [parameter.name for parameter in parameters]
 
@@ -84,6 +71,18 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
             raise ToolError(f"Invalid arguments: {describe(error)}") from None
 
     return Arguments(schema, check)
+
+
+def _check_parameter(tool: str, function: Callable[..., Any], parameter: inspect.Parameter) -> None:
+    try:
+        _model(function, [parameter], {})
+    except Exception as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise ConfigurationError(
+            f"The tool {tool} cannot offer its parameter {parameter.name!r}: {reason}. "
+            "Use named parameters of JSON-like types, dataclasses or pydantic models, "
+            "defined at module level; pass other objects as `deps`."
+        ) from None
 
 
 def decoded(schema: Json, value: Any) -> Any:
@@ -115,9 +114,9 @@ def _model(
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"it is {parameter.kind.description}")
         note: Json = {"description": notes[parameter.name]} if parameter.name in notes else {}
-        hint = Annotated[_hint(function, parameter), Field(alias=parameter.name, **note)]  # type: ignore[valid-type]
+        hint = resolve(function, parameter.annotation, include_extras=True)
         default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"p{number}"] = (hint, default)
+        fields[f"p{number}"] = (Annotated[hint, Field(alias=parameter.name, **note)], default)
     model = create_model(
         "Arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields
     )
@@ -128,18 +127,18 @@ def _model(
     return model, schema
 
 
-def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Resolve one annotation alone: those of `deps` and the result need not be importable."""
-    if parameter.annotation is parameter.empty:
+def resolve(function: Callable[..., Any], annotation: Any, *, include_extras: bool = False) -> Any:
+    """One annotation of a function as a type. The function's others need not be importable."""
+    if annotation is inspect.Parameter.empty:
         return Any
     source, closure = layers(function)[-1], {}
     source = source if inspect.isroutine(source) else type(source).__call__
     if getattr(source, "__closure__", None):
         with suppress(ValueError):
             closure = dict(inspect.getclosurevars(source).nonlocals)
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    holder = SimpleNamespace(__annotations__={"hint": annotation})
     scope = getattr(source, "__globals__", {})
-    return get_type_hints(holder, scope, closure, include_extras=True)["hint"]
+    return get_type_hints(holder, scope, closure, include_extras=include_extras)["hint"]
 
 
 def from_schema(tool: str, schema: Json) -> Arguments:

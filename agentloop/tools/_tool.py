@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, update_wrapper
 from numbers import Real
-from types import NoneType, SimpleNamespace, UnionType
+from types import NoneType, UnionType
 from typing import (
     Any,
     Generic,
@@ -19,7 +19,6 @@ from typing import (
     Unpack,
     get_args,
     get_origin,
-    get_type_hints,
     overload,
 )
 
@@ -30,6 +29,7 @@ from agentloop.errors import ConfigurationError, ToolError
 from agentloop.provider import HostedTool, ToolSchema
 from agentloop.record import Json
 from agentloop.tools import _signatures as signatures
+from agentloop.tools._descriptions import split_docstring
 from agentloop.transcript import ToolCallPart, ToolResultPart
 
 P = ParamSpec("P")
@@ -120,13 +120,16 @@ class Tool(Generic[P, R]):
 
     def __post_init__(self) -> None:
         if not callable(self.function) or isinstance(self.function, type):
-            raise ConfigurationError(f"A tool must be a function, not {self.function!r:.80}.")
+            problem = f"A tool must be a function, not {self.function!r:.80}."
+            if hasattr(self.function, "as_handoff"):
+                problem += " For an agent, pass its as_tool(...) or its as_handoff(...)."
+            raise ConfigurationError(problem)
         source = signatures.layers(self.function)[-1]
         self.name = self.name or str(getattr(source, "__name__", type(source).__name__))
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigurationError(
                 f"{self.name!r} cannot name a tool: use tool(name=...) with 1 to 64 ASCII "
-                "letters, digits, _ or -."
+                "letters, digits, _ or -. An agent's as_tool and as_handoff take name= too."
             )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise ConfigurationError(f"The tool {self.name} yields: make it return its result.")
@@ -137,11 +140,9 @@ class Tool(Generic[P, R]):
                 f"needs_approval of {self.name} must be True or False. To ask about some calls "
                 "only, return Ask() from a before_tool hook."
             )
-        if self.enabled is not None:
-            if not callable(self.enabled) or inspect.iscoroutinefunction(self.enabled):
-                raise ConfigurationError(
-                    f"enabled of {self.name} must be a plain function of deps."
-                )
+        is_plain = callable(self.enabled) and not inspect.iscoroutinefunction(self.enabled)
+        if self.enabled is not None and not is_plain:
+            raise ConfigurationError(f"enabled of {self.name} must be a plain function of deps.")
         if getattr(source, "__annotations__", {}).get("return") in (HostedTool, "HostedTool"):
             raise ConfigurationError(f"{self.name} makes a hosted tool: pass {self.name}().")
         update_wrapper(self, self.function, updated=())
@@ -158,7 +159,8 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def _declaration(self) -> tuple[ToolSchema, Callable[[Json], Json]]:
-        summary, notes = signatures.read_docstring(self.function)
+        source = signatures.layers(self.function)[-1]
+        summary, notes = split_docstring(inspect.getdoc(source) or "")
         if self.parameters is None:
             schema, check = signatures.from_signature(self.name, self.function, notes)
         else:
@@ -220,7 +222,7 @@ class Tool(Generic[P, R]):
 
     def output_of(self, result: ToolResultPart) -> Any:
         """The value that a result stands for, as far as the return annotation can tell."""
-        annotation = _annotation(self.function, "return")
+        annotation = _type_or_any(self.function, inspect.signature(self.function).return_annotation)
         if annotation is str:
             return result.content
         for read in (TypeAdapter.validate_json, TypeAdapter.validate_python):
@@ -245,7 +247,9 @@ class Tool(Generic[P, R]):
     @cached_property
     def _deps_types(self) -> tuple[type, ...]:
         """What `deps` must be, if its annotation is plain data. A class may have stand-ins."""
-        annotation = _annotation(self.function, "deps")
+        if not self.deps_parameter:
+            return ()
+        annotation = _type_or_any(self.function, self.deps_parameter.annotation)
         members = get_args(annotation) if get_origin(annotation) in _UNIONS else (annotation,)
         kinds = [get_origin(member) or member for member in members if member is not NoneType]
         plain = [_PLAIN_DATA[kind] for kind in kinds if kind in _PLAIN_DATA]
@@ -259,14 +263,10 @@ def _as_json(value: Any) -> Any:
         return repr(value)
 
 
-def _annotation(function: Callable[..., Any], name: str) -> Any:
-    """One annotation of a function, or `Any` if it has none that can be resolved."""
-    source = signatures.layers(function)[-1]
-    source = source if inspect.isroutine(source) else type(source).__call__
-    written = getattr(source, "__annotations__", {}).get(name, Any)
+def _type_or_any(function: Callable[..., Any], annotation: Any) -> Any:
+    """The types of `deps` and of the result may be imported only for type checkers."""
     try:
-        holder = SimpleNamespace(__annotations__={name: written})
-        return get_type_hints(holder, getattr(source, "__globals__", {}))[name]
+        return signatures.resolve(function, annotation)
     except (NameError, AttributeError, TypeError, SyntaxError):
         return Any
 
