@@ -17,6 +17,7 @@ plugins:
   - search
 nav:
   - Quickstart: index.md
+  - switching.md
   - Guides:
       - guides/tools.md
       - guides/running.md
@@ -44,7 +45,6 @@ nav:
       - guides/web.md
       - guides/web-protocols.md
       - guides/temporal.md
-      - examples.md
   - Providers:
       - providers.md
       - guides/anthropic.md
@@ -59,12 +59,10 @@ nav:
       - compatibility.md
   - Reference:
       - reference/api.md
-      - reference/hooks.md
       - reference/variables.md
       - reference/command.md
   - About:
       - guarantees.md
       - speed.md
       - architecture.md
-      - switching.md
       - contributing.md

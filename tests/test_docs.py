@@ -26,8 +26,8 @@ def test_the_code_on_a_page_runs(page, server, tmp_path):
     run_page(page, server, tmp_path)
 
 
-def test_the_reference_lists_every_hook_with_its_arguments():
-    page = (ROOT / "docs/reference/hooks.md").read_text(encoding="utf-8")
+def test_the_guide_lists_every_hook_with_its_arguments():
+    page = (ROOT / "docs/guides/hooks.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", page, re.MULTILINE)
     listed = {name: ["self", *re.findall(r"\w+", arguments), "context"] for name, arguments in rows}
     hooks = {name: spec for name, spec in vars(HookSpecs).items() if not name.startswith("_")}
