@@ -19,6 +19,7 @@ from agentloop import (
     Deny,
     Settings,
     build_client,
+    current_call,
     events,
     tool,
 )
@@ -296,6 +297,72 @@ def test_what_after_tool_removes_from_a_sub_agents_answer_is_not_kept(mode, outp
     transcript = mode.run(lead, events=seen).transcript
     assert (results(transcript)[0].content, asked) == ('{"ssn":"[ssn]"}', [1])
     assert CANARY not in repr([seen, transcript])
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_typed_answer_that_after_tool_withholds_is_not_kept_or_asked_for_again(mode, replaced):
+    def withhold(result):
+        return result.model_copy(update={"content": "Private."}) if replaced else Deny("Private.")
+
+    seen, model = [], FakeClient(json.dumps({"ssn": CANARY}))
+    inner = Agent(name="inner", client=model).as_tool("Helps.", output_type=dict[str, str])
+    client = FakeClient(call("inner", task="t"), "Done.")
+    lead = Agent([inner], client=client, hooks=[hook(after_tool=withhold)])
+    transcript = mode.run(lead, events=seen).transcript
+    (result,) = results(transcript)
+    opening = "" if replaced else "The tool ran, but its result was withheld: "
+    assert (result.content, result.is_error) == (f"{opening}Private.", not replaced)
+    assert len(model.requests) == 1
+    assert CANARY not in repr([seen, transcript])
+
+
+def report() -> str:
+    for data in (f"Found {CANARY}", "forbidden", {"ssn": [CANARY]}, (1, 2)):
+        current_call().emit(data)
+    return "Reported."
+
+
+async def report_async() -> str:
+    return report()
+
+
+async def report_from_a_thread() -> str:
+    return await asyncio.to_thread(report)
+
+
+@pytest.mark.parametrize("function", [report, report_async, report_from_a_thread])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_progress_passes_the_guards_in_order_and_before_the_result(mode, function, is_async):
+    def guard(result, is_progress):
+        assert is_progress == (result.content != "Reported.")
+        return Deny() if result.content == "forbidden" else redacted(result)
+
+    async def slow_guard(result, is_progress):
+        await asyncio.sleep(0.001)
+        return guard(result, is_progress)
+
+    heard, seen = [], []
+    hooks = hook(
+        after_tool=slow_guard if is_async else guard,
+        on_tool_progress=lambda data: heard.append(data),
+        on_tool_end=lambda result: heard.append(result.content),
+    )
+    client = FakeClient(call(function.__name__), "Done.")
+    mode.run(Agent([function], client=client, hooks=[hooks]), events=seen)
+    assert heard == ["Found [ssn]", {"ssn": ["[ssn]"]}, (1, 2), "Reported."]
+    assert CANARY not in repr(seen)
+
+
+def test_progress_that_the_guards_cannot_keep_up_with_is_dropped_with_a_warning(mode, caplog):
+    async def flood() -> None:
+        for _ in range(100):
+            current_call().emit("x" * 1_000_000)
+
+    heard = []
+    hooks = hook(after_tool=lambda: None, on_tool_progress=lambda: heard.append(1))
+    mode.run(Agent([flood], client=FakeClient(call("flood"), "Done."), hooks=[hooks]))
+    assert len(heard) == 16
+    assert caplog.text.count("guards are far behind") == 1
 
 
 def test_a_guard_that_runs_into_the_deadline_has_blocked_nothing(mode):

@@ -141,7 +141,10 @@ class LocalScope(Scope):
     Attributes:
         children: The runs that were started within it.
         is_open: The call has not returned, and has not been given up.
+        screen: Set while there are guards, which progress must pass on its way to `show`.
     """
+
+    screen: Callable[[Any], None] | None = None
 
     def __init__(
         self,
@@ -175,6 +178,10 @@ class LocalScope(Scope):
             child.wake()
 
     def emit(self, data: Any) -> None:
+        if self.is_open and (self.family.reader or "on_tool_progress" in self.hooks.bound):
+            (self.screen or self.show)(data)
+
+    def show(self, data: Any) -> None:
         if not (self.call and self.is_open):
             return
         family, event = self.family, events.ToolProgress(self.call, data)
@@ -191,12 +198,13 @@ class ParentLink:
     Attributes:
         number: Its place among the runs that are recorded under the call, if it is one of them.
         screened: Its answer, as the parent's `after_tool` guards have left it.
+        withheld: Those guards have left nothing of its typed answer.
         transcript: The sub-agent's own.
     """
 
     number: int | None = None
     screened: ToolResultPart | None = None
-    ended = False
+    withheld = ended = False
     transcript: Transcript
     wake: Callable[[], None]
 

@@ -13,6 +13,7 @@ from agentloop.decisions import Deny
 from agentloop.errors import Blocked
 from agentloop.hooks import AfterTool
 from agentloop.provider import ModelRequest, ModelResponse
+from agentloop.record import Json
 from agentloop.tools import result_of
 from agentloop.transcript import Message, StopReason, TextPart
 from agentloop.waiting import Waiter
@@ -73,10 +74,12 @@ async def screened_as_result(
         return reply
     result = result_of(scope.call, reply.text)
     kept = await decide(AfterTool(scope.call, result), scope.family, scope.hooks, waiter)
-    if request.output_schema and "{" not in kept.content:
-        return reply  # it would be sent back for correction, where its result is only withheld
     above.screened = kept
     if kept.content == reply.text:
         return reply
-    content = (TextPart(text=kept.content or "[withheld]"),)
-    return reply.model_copy(update={"content": content, "origin": None})
+    changes: Json = {"content": (TextPart(text=kept.content or "[withheld]"),), "origin": None}
+    is_gone = kept.is_error or ("{" in reply.text and "{" not in kept.content)
+    if request.output_schema and is_gone:
+        # As a refusal, it ends the sub-agent's run, and is not sent back for correction.
+        above.withheld, changes["stop_reason"] = True, StopReason.REFUSAL
+    return reply.model_copy(update=changes)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from agentloop._local.deciding import decide
 from agentloop._local.family import LocalScope
+from agentloop._local.progress import ProgressScreen
 from agentloop.errors import AgentLoopError, ApprovalRequired, StoreError, ToolError
 from agentloop.hooks import AfterTool
 from agentloop.loop import Cancelled
@@ -66,10 +67,11 @@ class LocalToolJob:
         if not self._first.acquire(False):
             raise Cancelled
         call, scope, began = self._call, self._scope, time.monotonic()
+        is_guarded = AfterTool.hook in scope.hooks.bound
         CURRENT.set(scope)
         try:
             with scope.hooks.around_tool(call):
-                value = await self._call_function()
+                value = await self._call_guarded() if is_guarded else await self._call_function()
             result = result_of(call, value)
             if self._tool.ends_run:
                 self.value = result, value
@@ -80,13 +82,31 @@ class LocalToolJob:
         finally:
             scope.is_open = False
         seconds = time.monotonic() - began
-        screened = scope.children[-1].screened if scope.children else None
-        if screened and screened.content == result.content:
-            result = screened
-        elif AfterTool.hook in scope.hooks.bound:
-            question = AfterTool(call, result)
-            result = await decide(question, scope.family, scope.hooks, self._own_waiter())
+        if is_guarded:
+            result = await self._guarded(result)
         return result, seconds
+
+    async def _guarded(self, result: ToolResultPart) -> ToolResultPart:
+        """The result as the guards leave it. They have seen a sub-agent's answer already."""
+        scope = self._scope
+        for last in scope.children[-1:]:
+            if last.screened and (last.withheld or last.screened.content == result.content):
+                return last.screened
+        question = AfterTool(self._call, result)
+        return await decide(question, scope.family, scope.hooks, self._own_waiter())
+
+    async def _call_guarded(self) -> Any:
+        """Call the function, with its progress going through the guards."""
+        waiter = self._own_waiter()
+        if not waiter.blocking:
+            waiter.event_loop()  # so that a thread can find it
+        progress = ProgressScreen(self._call, self._scope, waiter)
+        self._scope.screen = progress.put
+        try:
+            return await self._call_function()
+        finally:
+            await progress.finish()
+            self._scope.screen = lambda data: None  # it would hold the scope in a cycle
 
     async def _call_function(self) -> Any:
         value: Any = self._tool.function(**self._keywords)

@@ -25,9 +25,14 @@ Asker = Callable[..., Awaitable[Any]]
 
 
 class Question(ABC, Generic[Answer]):
-    """A matter for the hooks named `hook`. Those of a `guard` also cover a run's sub-agents."""
+    """A matter for the hooks named `hook`. Those of a `guard` also cover a run's sub-agents.
+
+    Attributes:
+        subject: The name of the field that the hooks judge.
+    """
 
     hook: ClassVar[str]
+    subject: ClassVar[str]
     guard: ClassVar[bool] = False
 
     @abstractmethod
@@ -42,11 +47,11 @@ class Question(ABC, Generic[Answer]):
                 raise TypeError(f"{self.hook} cannot return {type(answer)}")
         except Exception:
             logger.exception("The hook %s failed.", self.hook)
-            return Deny(f"the check of this {[*facts][-1]} failed.")
+            return Deny(f"the check of this {self.subject} failed.")
         return answer
 
     async def _filtered(
-        self, implementations: Sequence[Asker], name: str, content: Content, mend: Any
+        self, implementations: Sequence[Asker], content: Content, mend: Callable[[Content], Content]
     ) -> Content | Deny:
         """Pass `content` through each guard. `mend` makes a changed copy sound, or raises."""
         kind = type(content)
@@ -56,7 +61,7 @@ class Question(ABC, Generic[Answer]):
             return mend(answer) if isinstance(answer, kind) else answer
 
         for implementation in implementations:
-            facts = vars(self) | {name: content}
+            facts = vars(self) | {self.subject: content}
             answer = await self._verdict(partial(mended, implementation), kind, **facts)
             if isinstance(answer, Deny):
                 return answer
@@ -112,7 +117,7 @@ class Recover(Question[bool]):
 class BeforeTool(Question[list[Verdict]]):
     """May this call run?"""
 
-    hook, guard = "before_tool", True
+    hook, subject, guard = "before_tool", "call", True
     call: ToolCallPart
 
     async def ask(self, implementations: Sequence[Asker]) -> list[Verdict]:
@@ -134,7 +139,7 @@ class BeforeTool(Question[list[Verdict]]):
 class BeforePrompt(Question[Message | Deny]):
     """What may be kept of this message from the user?"""
 
-    hook, guard = "before_prompt", True
+    hook, subject, guard = "before_prompt", "message", True
     message: Message
 
     async def ask(self, implementations: Sequence[Asker]) -> Message | Deny:
@@ -145,14 +150,14 @@ class BeforePrompt(Question[Message | Deny]):
             metadata = changed.metadata if is_copy else self.message.metadata | changed.metadata
             return Message.from_prompt(changed, id=self.message.id, metadata=metadata)
 
-        return await self._filtered(implementations, "message", self.message, mend)
+        return await self._filtered(implementations, self.message, mend)
 
 
 @dataclass
 class AfterResponse(Question[ModelResponse | Deny]):
     """What may be kept of this reply?"""
 
-    hook, guard = "after_response", True
+    hook, subject, guard = "after_response", "response", True
     response: ModelResponse
 
     async def ask(self, implementations: Sequence[Asker]) -> ModelResponse | Deny:
@@ -162,16 +167,17 @@ class AfterResponse(Question[ModelResponse | Deny]):
             fields = vars(self.response) | {"content": changed.content}
             return ModelResponse.model_validate(fields).without_stale_origin()
 
-        return await self._filtered(implementations, "response", self.response, mend)
+        return await self._filtered(implementations, self.response, mend)
 
 
 @dataclass
 class AfterTool(Question[ToolResultPart]):
-    """What may be kept of this result?"""
+    """What may be kept of this result, or be shown of this piece of progress?"""
 
-    hook, guard = "after_tool", True
+    hook, subject, guard = "after_tool", "result", True
     call: ToolCallPart
     result: ToolResultPart
+    is_progress: bool = False
 
     async def ask(self, implementations: Sequence[Asker]) -> ToolResultPart:
         """The result as the guards leave it. A denied one becomes an error that says so."""
@@ -180,7 +186,7 @@ class AfterTool(Question[ToolResultPart]):
             names = {"call_id": self.call.id, "tool_name": self.call.tool_name}
             return ToolResultPart.model_validate(vars(changed) | names)
 
-        answer = await self._filtered(implementations, "result", self.result, mend)
+        answer = await self._filtered(implementations, self.result, mend)
         if isinstance(answer, Deny):
             reason = f"The tool ran, but its result was withheld: {answer.explanation}"
             return ToolResultPart.failure(self.call, reason)
@@ -191,7 +197,7 @@ class AfterTool(Question[ToolResultPart]):
 class CheckOutput(Question[Deny | None]):
     """Is this typed answer good enough?"""
 
-    hook = "check_output"
+    hook, subject = "check_output", "output"
     output: Any
 
     async def ask(self, implementations: Sequence[Asker]) -> Deny | None:

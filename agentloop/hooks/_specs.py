@@ -131,9 +131,9 @@ class HookSpecs(Protocol):
 
     @hookspec
     def after_tool(
-        self, call: ToolCallPart, result: ToolResultPart, context: Context
+        self, call: ToolCallPart, result: ToolResultPart, is_progress: bool, context: Context
     ) -> ToolResultPart | Deny | None:
-        """Return a changed copy of a tool's result, or deny it. An exception denies."""
+        """Return a changed copy of a tool's result or progress, or deny it. An exception denies."""
 
     @hookspec
     def check_output(self, output: Any, context: Context) -> Deny | None:

@@ -187,7 +187,7 @@ class Model:
 def make_tools(world):
     def act(name, result="done"):
         def function(cents: int) -> str:
-            current_call().emit(cents)
+            current_call().emit([cents, CANARY] if world.has("content guards") else cents)
             world.on_effect((name, current_call().call_id, cents))
             if name == "steer":
                 steer(world, current_call().call_id)

@@ -38,6 +38,7 @@ from agentloop.transcript import (
     TextPart,
     ThinkingPart,
     ToolCallPart,
+    ToolStart,
 )
 
 pytestmark = [pytest.mark.temporal, pytest.mark.timeout(360)]
@@ -281,9 +282,10 @@ def settle(cents: int) -> Total:
 
 
 def interrupted():
-    transcript = Transcript(started_calls=["a"])
+    transcript = Transcript()
     transcript.add_user_message("Go")
     transcript.apply(reply(adding("a"), adding("b"), call("c", a="x")).to_message())
+    transcript.apply(ToolStart(call_id="a"))
     return transcript
 
 
