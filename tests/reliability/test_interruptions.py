@@ -1,6 +1,7 @@
 """Runs are interrupted at any event or instant, then saved, loaded and resumed until they end."""
 
 import asyncio
+import dis
 import gc
 import resource
 import signal
@@ -298,6 +299,12 @@ def test_a_conversation_survives_a_series_of_interruptions(world, seeds):
         conversation.finish()
 
 
+def looks_for_signals(frame):
+    """The profiler also reports a call where Python does not: after an await, and on a throw."""
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] == "RESUME" and argument & 3 < 2
+
+
 class Signalled(Attempt):
     """Gets SIGINT at an instant where Python looks for signals: as a call begins or ends."""
 
@@ -307,8 +314,7 @@ class Signalled(Attempt):
 
     def _profile(self, frame, event, argument):
         ours = frame.f_globals.get("__name__", "").startswith("agentloop")
-        # The profiler also reports the disposal of a generator expression as a call.
-        if ours and event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>":
+        if ours and (event == "c_return" or (event == "call" and looks_for_signals(frame))):
             self.instants += 1
             if self.instants == self.instant:
                 signal.raise_signal(signal.SIGINT)
