@@ -8,15 +8,15 @@ from agentloop._local.begin import RunOptions, RunSettings, begin
 from agentloop._local.runtime import LocalRuntime
 from agentloop._local.setup import Setup, System, ToolSource
 from agentloop._local.watchers import finish_endings
-from agentloop._recovery import unfinished
+from agentloop._recovery import OptionsFor, Recovered, Recovery, unfinished
 from agentloop.client import as_client
 from agentloop.config import Settings, build_client
-from agentloop.errors import ConfigurationError, ConversationBusy, check_types
+from agentloop.errors import ConfigurationError, check_types
 from agentloop.hooks import register
 from agentloop.loop import DrivenRuntime, LoopOptions, Run, SpendLimit, converse
 from agentloop.provider import HostedTool, LLMClient, ModelOptions, ModelRequest
 from agentloop.run_streams import AsyncRunStream, RunStream
-from agentloop.store import ConversationInfo, Store
+from agentloop.store import Store
 from agentloop.summary import ConversationResult, Output, SummaryOptions
 from agentloop.tools import AnyTool, ToolOptions
 from agentloop.transcript import Prompt, Transcript
@@ -25,8 +25,6 @@ from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
 __all__ = ["Agent", "RunOptions", "ToolSource", "run_conversation_result"]
 
 Tools = Iterable[Callable[..., Any] | HostedTool | ToolSource]
-Recovered = dict[str, ConversationResult[Any] | Exception]
-OptionsFor = Callable[[ConversationInfo], Mapping[str, Any]]
 
 
 class Agent:
@@ -239,20 +237,21 @@ class Agent:
         """The same as `stream`, inside `async with`."""
         return AsyncRunStream(*self._begin(prompt, AsyncioWaiter(), output_type, options))
 
-    def recover(self, options: OptionsFor | None = None) -> Recovered:
+    def recover(self, options: OptionsFor | None = None, *, at_once: int = 16) -> Recovered:
         """Go on with each stored conversation of this agent that a crash or shutdown cut short.
 
         Args:
             options: Gives the keywords for one conversation's run, such as its `deps`.
+            at_once: The most conversations that run side by side.
 
         Returns:
             By conversation id, the result of its run, or the error that the run ended in.
         """
-        return drive(self._recover(BlockingWaiter, options))
+        return drive(self._recover(BlockingWaiter, options, at_once))
 
-    async def arecover(self, options: OptionsFor | None = None) -> Recovered:
+    async def arecover(self, options: OptionsFor | None = None, *, at_once: int = 16) -> Recovered:
         """The same as `recover`, in async code."""
-        return await self._recover(AsyncioWaiter, options)
+        return await self._recover(AsyncioWaiter, options, at_once)
 
     def as_tool(
         self, description: str, /, *, output_type: Any = None, **options: Unpack[ToolOptions]
@@ -316,19 +315,12 @@ class Agent:
     ) -> ConversationResult[Any]:
         return await converse(self._begin(start, waiter, output_type, options)[0])
 
-    async def _recover(self, waiter: Callable[[], Waiter], options: OptionsFor | None) -> Recovered:
-        outcomes: Recovered = {}
-        for info in await waiter().run(lambda: unfinished(self.store, self.name)):
-            given: Any = {"conversation_id": info.id, "correlation_id": info.correlation_id}
-            try:
-                given |= {"parent_id": info.parent_id, **(options(info) if options else {})}
-                output_type = given.pop("output_type", None)
-                outcomes[info.id] = await self._run(Transcript(), waiter(), output_type, given)
-            except ConversationBusy:  # another process is recovering it
-                continue
-            except Exception as error:  # one conversation's fault must not hold up the others
-                outcomes[info.id] = error
-        return outcomes
+    async def _recover(
+        self, new_waiter: Callable[[], Waiter], options: OptionsFor | None, at_once: int
+    ) -> Recovered:
+        _check_positive("at_once", at_once, int)
+        found = await new_waiter().run(lambda: unfinished(self.store, self.name))
+        return await Recovery(self._begin, new_waiter).resume_all(found, options, at_once)
 
 
 def _check_positive(name: str, value: Any, kind: Any) -> None:

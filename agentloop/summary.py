@@ -136,6 +136,7 @@ class ConversationSummary(ConversationContext):
     """The one record that every run ends in. None means unreported or not configured.
 
     Attributes:
+        model: The agent's. After a handoff, this and `provider` say who gave the last reply.
         iterations: The model calls attempted.
         usage: Of this run's own attempts, failed ones too. `input_tokens` includes cached tokens.
         estimated_cost_usd: Of this run's own calls, from an `estimate_cost` hook.

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -202,6 +203,15 @@ def test_a_handoff_lasts_through_a_pause_and_later_runs_and_can_be_handed_back(m
     assert results(transcript)[-1].content == "4"
 
 
+def test_after_a_handoff_a_summary_names_the_model_that_answered(mode):
+    billing = Agent(name="billing", client=FakeClient("Paid.", "Bye.", name="big", model="b-1"))
+    triage = Agent([billing.as_handoff("For invoices.")], client=FakeClient(call("billing")))
+    first = mode.run(triage)
+    first.transcript.add_user_message("Thanks")
+    for summary in first.summary, mode.run(triage, saved(first.transcript)).summary:
+        assert (summary.provider, summary.model) == ("big", "b-1")
+
+
 def test_handoffs_stay_within_the_runs_limits_and_guards(mode):
     paid = []
     agent = desk(
@@ -237,6 +247,69 @@ def test_recover_goes_on_with_its_own_conversations_only(tmp_path):
         outcomes = again.recover(lambda info: {"deps": paid})
         assert {key: each.text for key, each in outcomes.items()} == {"lead": "Done."}
         assert (paid, asyncio.run(again.arecover())) == ([1, 1], {})
+
+
+def leave_unfinished(store, count):
+    for number in range(count):
+        agent = Agent(client=FakeClient(KeyboardInterrupt), store=store)
+        with pytest.raises(KeyboardInterrupt):
+            agent.run("Go", conversation_id=str(number))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_recover_runs_conversations_side_by_side(tmp_path, is_async):
+    together = threading.Barrier(3)
+
+    def answer(request):
+        together.wait(60)
+        return "Done."
+
+    with SQLiteStore(tmp_path / "a.db") as store:
+        leave_unfinished(store, 7)
+        agent = Agent(client=FakeClient(*[answer] * 6), store=store)
+
+        def options(info):
+            assert threading.current_thread() is threading.main_thread()
+            return {"deps": 1 / int(info.id)}
+
+        if is_async:
+            outcomes = asyncio.run(agent.arecover(options, at_once=3))
+        else:
+            outcomes = agent.recover(options, at_once=3)
+        assert list(outcomes) == list("0123456")
+        assert isinstance(outcomes.pop("0"), ZeroDivisionError)
+        assert [each.text for each in outcomes.values()] == ["Done."] * 6
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_recovery_that_is_interrupted_stops_its_runs_and_can_be_made_again(tmp_path, is_async):
+    tasks = []
+
+    def interrupt():
+        if is_async:
+            tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    async def recover_async():
+        tasks.append(asyncio.current_task())
+        await agent.arecover(at_once=2)
+
+    together, over = threading.Barrier(2, action=interrupt), threading.Event()
+
+    def hang(request):
+        together.wait(60)
+        over.wait(60)
+
+    with SQLiteStore(tmp_path / "a.db") as store:
+        leave_unfinished(store, 3)
+        agent = Agent(client=FakeClient(hang, hang), store=store)
+        with pytest.raises(asyncio.CancelledError if is_async else KeyboardInterrupt):
+            asyncio.run(recover_async()) if is_async else agent.recover(at_once=2)
+        over.set()
+        assert [info.status for info in store.conversations()] == ["cancelled"] * 3
+        outcomes = agent.replace(client=FakeClient(*["Done."] * 3)).recover()
+        assert [each.text for each in outcomes.values()] == ["Done."] * 3
 
 
 def test_a_sub_agent_that_version_1_left_midway_is_not_begun_again(mode):

@@ -50,7 +50,8 @@ async def judge(run: Run, call: ToolCallPart) -> Judged:
                     call, checked, edit = edited, now, edited.arguments
                     break
         else:
-            return Judged(checked, Ask() if Ask() in verdicts else None, edit)
+            pause = next((each for each in verdicts if isinstance(each, Ask)), None)
+            return Judged(checked, pause, edit)
     return Judged(checked, Deny("its checks kept changing its arguments."))
 
 

@@ -213,7 +213,7 @@ class Tally:
         threshold = self.options.stall_threshold
         kinds = Counter((r.error_type, r.phase, r.request_sent) for r in self.failures)
         return ConversationSummary(
-            **vars(context),
+            **vars(context) | _model_after_handoff(transcript),
             **_error_fields(error),
             status=status,
             iterations=self.iterations,
@@ -240,6 +240,14 @@ class Tally:
                 for (name, phase, sent), count in kinds.items()
             ),
         )
+
+
+def _model_after_handoff(transcript: Transcript) -> Json:
+    """A run's context names the first agent's model, which may not have been called for long."""
+    for charge in reversed(transcript.charges if transcript.handoffs else []):
+        if charge.outcome == "kept" and not charge.sub_agent:
+            return {"provider": charge.provider, "model": charge.model}
+    return {}
 
 
 def _in_order(value: Any) -> Any:
