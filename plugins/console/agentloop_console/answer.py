@@ -20,7 +20,8 @@ def run(*, prompt: Arguments, attach: Arguments, json: bool, **options: Any) -> 
     if not (pieces := read_prompt(prompt, attach, piped=True)):
         raise ConfigurationError('Give a prompt, as in agentloop run "Hello", or pipe one in.')
     with reserved_stdout() as out, open_session(None, **options) as session:
-        _answer(session, pieces, {}, out, json)
+        code = _answer(session, pieces, {}, out, json)
+    sys.exit(code)
 
 
 def resume(
@@ -44,12 +45,14 @@ def resume(
     with reserved_stdout() as out, open_session(id, keep_schema=not pieces, **options) as session:
         if not (pieces or session.has_work()):
             raise ConfigurationError("This conversation has nothing left to do: add a prompt.")
-        _answer(session, pieces, decisions, out, json)
+        code = _answer(session, pieces, decisions, out, json)
+    sys.exit(code)
 
 
 def _answer(
     session: Session, prompt: Sequence[PromptPart], decisions: Decisions, out: TextIO, json: bool
-) -> None:
+) -> int:
+    """Take one turn, print its answer, and return the exit code."""
     typed = session.options.output_schema is not None
     live = out.isatty() and not (json or typed)
     turn = session.turn(prompt, Screen(out if live else None), decisions)
@@ -63,7 +66,7 @@ def _answer(
         say(result.text.removesuffix("\n"), file=sys.stderr if typed else out)
     turn.print_status()
     _print_next_step(session, turn)
-    sys.exit(exit_code(turn.error) if turn.error and status == "error" else EXIT_CODES[status])
+    return exit_code(turn.error) if turn.error and status == "error" else EXIT_CODES[status]
 
 
 def _record(session: Session, turn: TurnResult, output: object) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class AskFirst:
             if (stand_in := mcp.stand_in(pattern, servers)) is None:
                 raise ConfigurationError(_no_match(pattern, tools))
             self._stand_ins[pattern] = stand_in
-            _warn(f"--ask {pattern} matches no tool yet. Until it does, all of {stand_in} waits.")
+            held = "every tool" if stand_in == "*" else f"every tool named {stand_in}"
+            _warn(f"--ask {pattern} matches no tool yet. Until it does, {held} waits for approval.")
 
     @hookimpl
     def before_tool(self, call: ToolCallPart) -> Ask | None:

@@ -92,8 +92,9 @@ def _earlier_prompts(session: Session) -> Iterator[str]:
     transcripts = [session.transcript]
     if archive := session.archive:
         for each in archive.store.conversations(limit=RECALLED_CONVERSATIONS):
-            with suppress(AgentLoopError):
-                transcripts += [archive.store.load(each.id)] if each.id != session.id else []
+            if each.id != session.id:
+                with suppress(AgentLoopError):
+                    transcripts.append(archive.store.load(each.id))
     for transcript in reversed(transcripts):
         for message in transcript.messages:
             if message.written_by_user and 0 < len(message.text) <= MAX_RECALLED_CHARACTERS:

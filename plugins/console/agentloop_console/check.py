@@ -4,7 +4,6 @@ The table holds only our own words, numbers, and the names of the model and of e
 provider's messages may quote an account, a host or a key, so those go to stderr alone.
 """
 
-import os
 import platform
 import time
 import warnings
@@ -24,13 +23,13 @@ from agentloop.summary import ConversationSummary
 from agentloop.transcript import Charge
 from agentloop_console import figures, trials
 from agentloop_console.failures import error_message
-from agentloop_console.inputs import read_env
+from agentloop_console.inputs import load_env_files
 from agentloop_console.options import open_client
 from agentloop_console.terminal import as_json, is_interactive, note, one_line, reserved_stdout, say
 from agentloop_console.trials import NotSeen, Trial, WrongAnswer
 
 BAD_OUTCOMES = ("failed", "wrong answer")
-_HOPELESS = (errors.AuthError, errors.InsufficientCredits, errors.ModelNotFound)
+_FATAL_ERRORS = (errors.AuthError, errors.InsufficientCredits, errors.ModelNotFound)
 
 
 class Finding(NamedTuple):
@@ -78,8 +77,7 @@ def check(
     **limits: Any,
 ) -> None:
     """Say what the trials may cost, run them, and print what came of them."""
-    for path in env_file:
-        os.environ.update(read_env(path))
+    load_env_files(env_file)
     meter, names = _Meter(limits["max_tokens"]), model or [None]
     with reserved_stdout() as out, ExitStack() as stack:
         agents = [Agent(client=open_client(stack, name), hooks=[meter], **limits) for name in names]
@@ -151,15 +149,13 @@ def _run_all(plan: list[Trial], agent: Agent, meter: _Meter) -> Iterator[Finding
     """If the very first trial cannot reach the model, the others are not tried."""
     for number, trial in enumerate(plan):
         finding, error = _run(trial, agent, meter)
-        note(
-            f"{trial.name}: {finding.outcome}",
-            **{"fg": "red"} if finding.outcome in BAD_OUTCOMES else {},
-        )
+        style = {"fg": "red"} if finding.outcome in BAD_OUTCOMES else {}
+        note(f"{trial.name}: {finding.outcome}", **style)
         if error and not isinstance(error, WrongAnswer | NotSeen):
             note(f"  {error_message(error)}")
         yield finding
         is_unreachable = isinstance(error, errors.ProviderError) and error.request_sent is False
-        if number == 0 and (is_unreachable or isinstance(error, _HOPELESS)):
+        if number == 0 and (is_unreachable or isinstance(error, _FATAL_ERRORS)):
             yield from (Finding(each.name, "skipped") for each in plan[1:])
             return
 

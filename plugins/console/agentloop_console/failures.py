@@ -55,6 +55,13 @@ def exit_code(error: BaseException) -> int:
     return BAD_INPUT if bad_input else EXIT_CODES[Status.ERROR]
 
 
+def plugin_missing(feature: str, extra: str) -> ConfigurationError:
+    """The error for a feature whose plugin is not installed."""
+    return ConfigurationError(
+        f'{feature} needs a plugin: in a checkout of agentloop, run pip install ".[{extra}]".'
+    )
+
+
 class _Terminated(BaseException):
     """SIGTERM. Unwinding saves the conversation, and stops the servers that we started."""
 

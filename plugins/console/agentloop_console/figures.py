@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from agentloop import Transcript, discovery
+from agentloop import discovery
 from agentloop.provider import Usage, sum_reported
 from agentloop.summary import ConversationSummary
 from agentloop.transcript import Charge
@@ -29,18 +29,6 @@ def charge_of(summary: ConversationSummary) -> Charge:
     """What a run's own model calls used, as one charge."""
     fields = {"provider", "model", "usage", "estimated_cost_usd"}
     return Charge(**{name: getattr(summary, name) for name in fields})
-
-
-def charges_of(transcript: Transcript, summaries: Sequence[ConversationSummary]) -> list[Charge]:
-    """All that a conversation used, with its sub-agents and any run that was killed.
-
-    Runs from before transcript format 2 left no charges, so there the summaries stand in.
-    """
-    own = [charge for charge in transcript.charges if not charge.sub_agent]
-    summarised = list(map(charge_of, summaries))
-    if total_of(own).usage.total_tokens >= total_of(summarised).usage.total_tokens:
-        return transcript.charges
-    return [*summarised, *(charge for charge in transcript.charges if charge.sub_agent)]
 
 
 def total_of(charges: Sequence[Charge]) -> Totals:
@@ -68,16 +56,21 @@ def by_model(charges: Iterable[Charge]) -> list[tuple[str, list[Charge]]]:
 
 def estimated(charge: Charge) -> Charge:
     """The charge with a cost from the hook `prices`, if it has none and that is installed."""
-    if charge.usd is not None or (prices := _prices()) is None:
+    if charge.usd is not None or not has_prices():
         return charge
-    cost = prices.estimate_cost(charge.provider, charge.model, charge.usage)
+    cost = _prices().estimate_cost(charge.provider, charge.model, charge.usage)
     return charge.model_copy(update={"estimated_cost_usd": cost})
 
 
 @cache
+def has_prices() -> bool:
+    """Whether the hook `prices` is installed."""
+    return any(entry.name == "prices" for entry in discovery.installed("hooks"))
+
+
+@cache
 def _prices() -> Any:
-    is_installed = any(entry.name == "prices" for entry in discovery.installed("hooks"))
-    return discovery.load("hooks", "prices")() if is_installed else None
+    return discovery.load("hooks", "prices")()
 
 
 def short_id(conversation_id: str) -> str:

@@ -1,19 +1,12 @@
 """The commands that look after saved conversations: `runs`, `show` and `delete`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentloop.errors import StoreError
 from agentloop.store import ConversationInfo
 from agentloop.summary import ConversationSummary
 from agentloop_console.archive import Archive
-from agentloop_console.figures import (
-    charges_of,
-    dollars,
-    pluralize,
-    short_id,
-    summary_line,
-    total_of,
-)
+from agentloop_console.figures import Totals, cost, pluralize, short_id, summary_line, total_of
 from agentloop_console.inputs import read_transcript
 from agentloop_console.passages import Passage, passages
 from agentloop_console.terminal import as_json, note, one_line, say, table
@@ -24,51 +17,61 @@ FOLDED_LINES = 10
 FOLDED_CHARACTERS = 800
 
 
-def runs(*, store: str | None, limit: int, json: bool, **filters: str | None) -> None:
+class _Listing(NamedTuple):
+    """A line of `runs`. A damaged conversation has no totals or prompt."""
+
+    info: ConversationInfo
+    totals: Totals | None = None
+    prompt: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        totals = self.totals
+        return self.info.model_dump(mode="json") | {
+            "tokens": totals.usage.total_tokens if totals else None,
+            "cost_usd": totals.usd if totals and not totals.unpriced else None,
+            "prompt": self.prompt,
+        }
+
+    def cells(self) -> tuple[str, ...]:
+        info, totals = self.info, self.totals
+        return (
+            short_id(info.id),
+            f"{info.updated_at.astimezone():%Y-%m-%d %H:%M}",
+            info.status,
+            one_line(f"{info.provider}:{info.model}", 36),
+            f"{totals.usage.total_tokens:,}" if totals else "-",
+            cost(totals) if totals else "-",
+            one_line(self.prompt or "", 40),
+        )
+
+
+def runs(
+    *, store: str | None, limit: int, status: str | None, correlation_id: str | None, json: bool
+) -> None:
     """List conversations."""
     with Archive(store) as archive:
         found = archive.store.conversations(
-            limit=limit, status=filters["status"], correlation_id=filters["correlation_id"]
+            limit=limit, status=status, correlation_id=correlation_id
         )
-        rows = [(each, _facts(archive, each)) for each in found]
+        listings = [_listing(archive, each) for each in found]
     if json:
-        say(as_json([each.model_dump(mode="json") | facts for each, facts in rows]))
-    elif rows:
-        table([HEADING, *(_cells(*row) for row in rows)])
+        say(as_json([each.as_json() for each in listings]))
+    elif listings:
+        table([HEADING, *(each.cells() for each in listings)])
     else:
         note("No conversations found. agentloop run and agentloop chat save theirs here.")
 
 
-def _facts(archive: Archive, conversation: ConversationInfo) -> dict[str, Any]:
+def _listing(archive: Archive, info: ConversationInfo) -> _Listing:
     try:
-        transcript = archive.store.load(conversation.id)
-        sums = total_of(charges_of(transcript, archive.store.summaries(conversation.id)))
+        transcript = archive.store.load(info.id)
     except StoreError as error:
         note(f"Warning: {error}", fg="yellow")
-        return dict.fromkeys(("tokens", "cost_usd", "prompt"))
-    texts = [
-        part.text
-        for first in transcript.messages[:1]
-        for part in first.content
-        if part.type == "text"
-    ]
-    return {
-        "tokens": sums.usage.total_tokens,
-        "cost_usd": None if sums.unpriced else sums.usd,
-        "prompt": texts[-1][:200] if texts else "",
-    }
-
-
-def _cells(conversation: ConversationInfo, facts: dict[str, Any]) -> tuple[str, ...]:
-    return (
-        short_id(conversation.id),
-        f"{conversation.updated_at.astimezone():%Y-%m-%d %H:%M}",
-        conversation.status,
-        one_line(f"{conversation.provider}:{conversation.model}", 36),
-        "-" if facts["tokens"] is None else f"{facts['tokens']:,}",
-        dollars(facts["cost_usd"]),
-        one_line(facts["prompt"] or "", 40),
-    )
+        return _Listing(info)
+    parts = transcript.messages[0].content if transcript.messages else ()
+    texts = [part.text for part in parts if part.type == "text"]
+    prompt = texts[-1][:200] if texts else ""  # attached text files come before the prompt
+    return _Listing(info, total_of(transcript.charges), prompt)
 
 
 def show(*, id: str, store: str | None, full: bool, json: bool) -> None:

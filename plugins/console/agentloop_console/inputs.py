@@ -74,11 +74,18 @@ def loading(name: str, path: str | None) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        place = "".join([f" at line {f.lineno}" for f in frames if f.filename == path][-1:])
+        lines = [frame.lineno for frame in frames if frame.filename == path]
+        place = f" at line {lines[-1]}" if lines else ""
         hint = " It must be Python, saved as UTF-8." if isinstance(error, SyntaxError) else ""
         raise ConfigurationError(
             f"{name} failed to load{place}: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
         ) from error
+
+
+def load_env_files(paths: Iterable[str]) -> None:
+    """Set the variables of these files, over the shell's."""
+    for path in paths:
+        os.environ.update(read_env(path))
 
 
 def read_env(path: str) -> dict[str, str]:

@@ -30,7 +30,7 @@ class LiveScreen(Screen):
         self._line: SteeringLine | None = None
 
     @contextmanager
-    def attend(self, stream: RunStream[Any]) -> Iterator[None]:
+    def during(self, stream: RunStream[Any]) -> Iterator[None]:
         """Keep the input line open."""
         line = self._line = SteeringLine(stream, self._under_way, self.set_status)
         try:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from agentloop.errors import ConfigurationError
+from agentloop_console.failures import plugin_missing
 from agentloop_console.terminal import is_interactive, note, one_line
 
 
@@ -29,6 +29,15 @@ def tool_names(servers: Iterable[Any]) -> list[str]:
     return [tool.name for each in servers for tool in each.tools]
 
 
+def unavailable_text(servers: Iterable[Any]) -> str:
+    """A sentence, with a space before it, for each optional server that is not open."""
+    return "".join(
+        f" The optional MCP server {name} is not open: {reason}"
+        for each in servers
+        for name, reason in each.unavailable.items()
+    )
+
+
 def stand_in(pattern: str, servers: Iterable[Any]) -> str | None:
     """`MCPServers.stand_in` over several configs. A server that the pattern names comes first."""
     return max(filter(None, (each.stand_in(pattern) for each in servers)), key=len, default=None)
@@ -50,7 +59,5 @@ def _plugin() -> ModuleType:
     try:
         import agentloop_mcp
     except ModuleNotFoundError:
-        raise ConfigurationError(
-            'MCP needs a plugin: in a checkout of agentloop, run pip install ".[mcp]".'
-        ) from None
+        raise plugin_missing("MCP", "mcp") from None
     return agentloop_mcp

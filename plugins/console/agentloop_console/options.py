@@ -14,10 +14,11 @@ from agentloop.errors import ConfigurationError
 from agentloop.hooks import register
 from agentloop.record import Json, Record, Text
 from agentloop.store import Store
-from agentloop_console import mcp
+from agentloop_console import mcp, programs
 from agentloop_console.asking import AskFirst, AskFirstInProgram
-from agentloop_console.inputs import read_env, read_tools
-from agentloop_console.programs import agent_file, load_agent
+from agentloop_console.failures import plugin_missing
+from agentloop_console.figures import has_prices
+from agentloop_console.inputs import load_env_files, read_tools
 from agentloop_console.terminal import note, one_line
 
 _LIMITS = {"max_tokens", "max_iterations", "deadline_seconds"}
@@ -71,14 +72,12 @@ class AgentOptions(Record):
                     )
         return merged.model_copy(update={"digests": digests})
 
-    def open_agent(self, stack: ExitStack, store: Store | None) -> Agent:
-        """Make the agent, which `stack` closes. This sets the process's variables and folder."""
-        return self.open_with_servers(stack, store)[0]
+    def open_agent(self, stack: ExitStack, store: Store | None) -> tuple[Agent, list[Any]]:
+        """Make the agent, and the `MCPServers` of each --mcp, all of which `stack` closes.
 
-    def open_with_servers(self, stack: ExitStack, store: Store | None) -> tuple[Agent, list[Any]]:
-        """The same as `open_agent`, with the `MCPServers` of each config."""
-        for path in self.env_file:
-            os.environ.update(read_env(path))
+        This also sets the process's variables and its working folder.
+        """
+        load_env_files(self.env_file)
         self._enter_folder()
         configs = () if self.agent else dict.fromkeys(self.mcp)
         servers = [stack.enter_context(mcp.servers_of(path)) for path in configs]
@@ -89,9 +88,9 @@ class AgentOptions(Record):
             agent = self._new_agent(stack, servers)
             asking = AskFirst(self.ask, agent, servers)
         hooks = [*self._hook_names(), *([asking] if self.ask else [])]
-        if self.spend_usd and not agent.client.reports_cost and "prices" not in hooks:
-            if "estimate_cost" not in agent.hooks:
-                raise _not_installed("--spend-usd", "prices")
+        has_costs = agent.client.reports_cost or "prices" in hooks or "estimate_cost" in agent.hooks
+        if self.spend_usd and not has_costs:
+            raise plugin_missing("--spend-usd", "prices")
         agent = agent.replace(
             hooks=register(hooks, agent.hooks),
             store=store,
@@ -114,7 +113,7 @@ class AgentOptions(Record):
                 "An agent brings its own tools, so --agent cannot go with --tools, --mcp or "
                 "--hosted. To drop the saved ones, give --fresh."
             )
-        agent = stack.enter_context(load_agent(reference, self.agent_folder))
+        agent = programs.open_agent(stack, reference, self.agent_folder)
         changes: dict[str, Any] = {} if self.system is None else {"system": self.system}
         if self.model:
             changes["client"] = open_client(stack, self.model)
@@ -122,7 +121,7 @@ class AgentOptions(Record):
 
     def _files(self) -> dict[str, Iterable[str]]:
         """The files that each option names."""
-        program = agent_file(self.agent, self.agent_folder) if self.agent else None
+        program = programs.agent_file(self.agent, self.agent_folder) if self.agent else None
         files = {name: getattr(self, name) for name in ("tools", "mcp", "env_file")}
         return files | {"agent": [program] if program else []}
 
@@ -144,7 +143,7 @@ class AgentOptions(Record):
 
     def _hook_names(self) -> list[str]:
         names = [name.strip().lower() for name in self.hook]
-        if self.spend_usd and any(entry.name == "prices" for entry in discovery.installed("hooks")):
+        if self.spend_usd and has_prices():
             names.append("prices")
         if "logging" in names:
             logging.getLogger("agentloop").setLevel(logging.INFO)
@@ -159,9 +158,3 @@ def open_client(stack: ExitStack, model: str | None) -> Client:
 def _digest(path: str) -> str:
     """A pipe, as from `<(...)`, can be read only once, so it has none."""
     return hashlib.sha256(Path(path).read_bytes()).hexdigest() if os.path.isfile(path) else ""
-
-
-def _not_installed(option: str, extra: str) -> ConfigurationError:
-    return ConfigurationError(
-        f'{option} needs a plugin: in a checkout of agentloop, run pip install ".[{extra}]".'
-    )

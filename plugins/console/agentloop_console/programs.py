@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import AbstractContextManager, ExitStack
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -21,8 +22,12 @@ def agent_file(reference: str, folder: str) -> str | None:
     return next((str(file) for file in files if file.is_file()), None)
 
 
-def load_agent(reference: str, folder: str) -> Agent:
-    """Import the agent as a program in `folder` would. A function is called, to make it."""
+def open_agent(stack: ExitStack, reference: str, folder: str) -> Agent:
+    """Import the agent as a program in `folder` would. `stack` closes it.
+
+    A function is called to make the agent. If it is a context manager, it is entered, so that it
+    can keep open what the agent needs, such as MCP servers.
+    """
     module_name, name = _split(reference)
     file = agent_file(reference, folder)
     if file and module_name.endswith(".py"):
@@ -42,12 +47,14 @@ def load_agent(reference: str, folder: str) -> Agent:
     if callable(agent):
         with loading(reference, file):
             agent = agent()
+            if isinstance(agent, AbstractContextManager) and not isinstance(agent, Agent):
+                agent = stack.enter_context(agent)
     if not isinstance(agent, Agent):
         raise ConfigurationError(
-            f"{reference} must be an Agent, or a function that returns one: "
-            f"got {type(agent).__name__}."
+            f"{reference} must be an Agent, a sync function that returns one, or a "
+            f"@contextmanager that yields one: got {type(agent).__name__}."
         )
-    return agent
+    return stack.enter_context(agent)
 
 
 def _split(reference: str) -> tuple[str, str]:

@@ -100,7 +100,7 @@ def _runs_of(archive: Archive, conversation: ConversationInfo, content: bool) ->
         return
     unfinished = [None] if conversation.status in ("running", "interrupted") else []
     whole: dict[str, Any] = {
-        "charges": figures.charges_of(transcript, summaries),
+        "charges": transcript.charges,
         "tree": tree_rows(transcript),
         "content": list(passages(transcript)) if content else [],
     }
@@ -115,10 +115,22 @@ def _outermost(runs: list[Run]) -> list[Run]:
     return [run for run in runs if run.conversation.parent_id not in parents]
 
 
+def _count_model_calls(runs: list[Run]) -> int:
+    """A run that died has only its charges, and a call that failed has only its run's summary."""
+    summarised: Counter[str] = Counter()
+    charged: Counter[str] = Counter()
+    delegated = 0
+    for run in runs:
+        answered = [charge for charge in run.charges if charge.outcome != "failed"]
+        summarised[run.conversation.id] += run.summary.iterations if run.summary else 0
+        charged[run.conversation.id] += sum(not charge.sub_agent for charge in answered)
+        delegated += sum(charge.sub_agent for charge in answered)
+    return (summarised | charged).total() + delegated  # `|` takes the greater of each pair
+
+
 def _render(runs: list[Run], **facts: Any) -> str:
     summaries, outermost = [run.summary for run in runs if run.summary], _outermost(runs)
     charges = [charge for run in outermost for charge in run.charges]
-    own_calls = sum(run.summary.iterations for run in outermost if run.summary)
     failures: Counter[tuple[str | None, str | None]] = Counter()
     for summary in summaries:
         for failure in summary.failed_attempts:
@@ -137,7 +149,7 @@ def _render(runs: list[Run], **facts: Any) -> str:
         summaries=summaries,
         outcomes=Counter(run.status for run in runs).most_common(),
         charges=charges,
-        model_calls=own_calls + sum(charge.sub_agent for charge in charges),
+        model_calls=_count_model_calls(outermost),
         models=figures.by_model(charges),
         tools=_tools(summaries),
         failures=failures.most_common(),

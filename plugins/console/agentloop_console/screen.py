@@ -24,7 +24,7 @@ class Screen:
         """Whether the user sees the model's text as it arrives."""
         return self._file is not None
 
-    def attend(self, stream: RunStream[Any]) -> AbstractContextManager[None]:
+    def during(self, stream: RunStream[Any]) -> AbstractContextManager[None]:
         """Whatever must be on the screen while this run goes on."""
         return nullcontext()
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agentloop import Agent
 from agentloop.errors import ConfigurationError
 from agentloop_console.archive import Archive
+from agentloop_console.failures import plugin_missing
 from agentloop_console.options import AgentOptions
 from agentloop_console.terminal import note
 
@@ -34,16 +35,15 @@ def serve(
         import agentloop_web  # noqa: F401
         import uvicorn
     except ModuleNotFoundError:
-        raise ConfigurationError(
-            'serve needs a plugin: in a checkout of agentloop, run pip install ".[web]".'
-        ) from None
+        raise plugin_missing("serve", "web") from None
     if attach:
         raise ConfigurationError("serve takes no --attach. Attach files in the chat window.")
     with ExitStack() as stack:
         if no_save:  # a reloaded page needs a store all the same
             store = os.path.join(stack.enter_context(TemporaryDirectory()), "chats.db")
         archive = stack.enter_context(Archive(store))
-        app = _app(AgentOptions().updated(given).open_agent(stack, archive.store), static, origin)
+        agent, _ = AgentOptions().updated(given).open_agent(stack, archive.store)
+        app = _app(agent, static, origin)
         try:
             listener = stack.enter_context(socket.create_server((HOST, port)))
         except OSError:

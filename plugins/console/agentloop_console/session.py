@@ -13,20 +13,19 @@ from agentloop.errors import ApprovalRequired, ConfigurationError, RunCancelled
 from agentloop.run_streams import RunStream
 from agentloop.summary import ConversationResult, ConversationSummary
 from agentloop.summary import ConversationStatus as Status
-from agentloop.transcript import Charge
 from agentloop_console import mcp
 from agentloop_console.approvals import Approvals
 from agentloop_console.archive import Archive
 from agentloop_console.display import Display, waiting_text
 from agentloop_console.failures import error_message
-from agentloop_console.figures import charges_of, model_of, summary_line
+from agentloop_console.figures import model_of, summary_line
 from agentloop_console.inputs import PromptPart, read_schema, read_transcript
 from agentloop_console.options import AgentOptions, open_client
 from agentloop_console.screen import Screen
 from agentloop_console.terminal import is_interactive, note, one_line
 from agentloop_console.waiting import Decisions, WaitingCall, waiting_calls
 
-_NO_FAULTS = (ApprovalRequired, RunCancelled)
+_NOT_FAILURES = (ApprovalRequired, RunCancelled)
 _ADVICE = {
     Status.TRUNCATED: "The answer was cut off. Raise --max-tokens for a longer one.",
     Status.TOKEN_LIMIT: "Ask for less at a time, or raise --max-tokens.",
@@ -55,7 +54,7 @@ class TurnResult:
 
     def print_status(self) -> None:
         """Say on stderr what went wrong, if anything did, and what the turn took."""
-        if isinstance(self.error, Exception) and not isinstance(self.error, _NO_FAULTS):
+        if isinstance(self.error, Exception) and not isinstance(self.error, _NOT_FAILURES):
             note(f"Error: {error_message(self.error)}", fg="red")
         elif isinstance(self.error, SystemExit):
             note("Error: A hook called sys.exit. Make it raise an exception.", fg="red")
@@ -120,11 +119,6 @@ class Session:
         self.id, self.transcript = _new_id(), transcript
         self.saved = self.completed = False
 
-    def charges(self) -> list[Charge]:
-        """All that the conversation has used."""
-        summaries = self.archive.store.summaries(self.id) if self.archive and self.saved else []
-        return charges_of(self.transcript, summaries)
-
     def command(self, name: str, *arguments: str) -> str:
         """The command line that does `name` to this conversation."""
         store = ["--store", self.archive.option] if self.archive and self.archive.option else []
@@ -161,11 +155,6 @@ class Session:
         if self.options.agent and began_by == self.agent.name:
             return  # its own agent, whose handoffs and tool sources have more tools than `plan`
         tools = {*self.agent.plan.tools, *mcp.tool_names(self.servers)}
-        down = [
-            f"{n} is not open: {why}"
-            for each in self.servers
-            for n, why in each.unavailable.items()
-        ]
         for call in self.transcript.pending_tool_calls():
             decision = decisions.get(call.id)
             needs_tool = decision is not False and not isinstance(decision, Result)
@@ -173,17 +162,18 @@ class Session:
                 raise ConfigurationError(
                     f"A call of {call.tool_name!r} is waiting, and there is no such tool here. "
                     f"Give it with --tools, --mcp or --agent, "
-                    f"or give --deny {shlex.quote(call.id)}."
-                    + "".join(f" The optional MCP server {each}" for each in down)
+                    f"or give --deny {shlex.quote(call.id)}.{mcp.unavailable_text(self.servers)}"
                 )
 
     def _run(
         self, prompt: Sequence[PromptPart], screen: Screen, decisions: Decisions, turn: TurnResult
     ) -> None:
+        # The store has a saved conversation's history, so only what is new is passed.
+        start = (prompt or Transcript()) if self.saved else self.transcript
         if prompt and not self.saved:
             self.transcript.add_user_message(prompt)
         stream = self.agent.stream(
-            (prompt or Transcript()) if self.saved else self.transcript,
+            start,
             conversation_id=self.id,
             decisions=decisions,
             output_type=self.options.output_schema,  # type: ignore[arg-type]
@@ -198,11 +188,13 @@ class Session:
                 raise
             turn.error = error
             display.stop(error)
-        self.transcript = stream.transcript if stream.transcript.messages else self.transcript
+        if stream.transcript.messages:
+            self.transcript = stream.transcript
         self.completed = turn.error is None and stream.result.summary.status == "completed"
         is_paused = isinstance(turn.error, ApprovalRequired)
         turn.waiting = list(waiting_calls(self.transcript)) if is_paused else []
-        turn.summaries += filter(None, [stream.summary])
+        if stream.summary:
+            turn.summaries.append(stream.summary)
         own = [charge for charge in self.transcript.charges if not charge.sub_agent]
         turn.model = model_of(own[-1]) if own and self.transcript.agent else None
 
@@ -211,7 +203,7 @@ class Session:
             # A run that fails before it holds the conversation has no events, and only raises.
             display.show(next(stream))
             self._save_options()
-            with screen.attend(stream):
+            with screen.during(stream):
                 for event in stream:
                     display.show(event)
 
@@ -250,7 +242,7 @@ def open_session(
         if not keep_schema:
             earlier = earlier.model_copy(update={"output_schema": None})
         options = earlier.updated({**given, "output_schema": schema and read_schema(schema)})
-        agent, servers = options.open_with_servers(stack, archive.store if archive else None)
+        agent, servers = options.open_agent(stack, archive.store if archive else None)
         session = Session(agent, options, archive, stack, _new_id(), transcript, servers=servers)
         if info:
             session.id, session.saved, session.completed = info.id, True, info.status == "completed"

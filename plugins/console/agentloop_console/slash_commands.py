@@ -32,9 +32,8 @@ def is_command(line: str) -> bool:
 
 def unescaped(line: str) -> str:
     """The message that a line stands for. In "//help", the first slash only says to send it."""
-    return (
-        line[1:] if line.startswith("//") and line[2:3].strip() and is_command(line[1:]) else line
-    )
+    is_escaped = re.match(r"//\S", line) and is_command(line[1:])
+    return line[1:] if is_escaped else line
 
 
 def parse(line: str) -> tuple[str, str]:
@@ -73,7 +72,7 @@ def describe_model(session: Session) -> None:
 
 
 def _cost(session: Session, argument: str) -> None:
-    if not (charges := [estimated(each) for each in session.charges()]):
+    if not (charges := [estimated(each) for each in session.transcript.charges]):
         note("Nothing has been spent yet.")
         return
     rows = [("MODEL", "TOKENS IN", "CACHED", "OUT", "COST")]

@@ -48,7 +48,7 @@ def say(text: str = "", *, file: TextIO | None = None, nl: bool = True, **style:
 
 def note(text: str, **style: Any) -> None:
     """Write a line to stderr, dim unless styled."""
-    say(text, file=sys.stderr, **style or {"dim": True})
+    say(text, file=sys.stderr, **(style or {"dim": True}))
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:

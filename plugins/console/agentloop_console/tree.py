@@ -1,9 +1,11 @@
 """Which agents worked on a conversation: its sub-agents and handoffs. It holds no content."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentloop import Transcript
+from agentloop.transcript import Charge
 from agentloop_console.figures import model_of, pluralize, spent_line, total_of
 
 
@@ -25,10 +27,11 @@ class Row(NamedTuple):
 
 def agent_tree(transcript: Transcript, name: str | None = None) -> Node:
     """The agents of a conversation. A handoff's tokens are counted with the agent that began."""
-    identity = transcript.identity
-    root = holder = Node(
-        name or (identity and identity.agent_name) or "agent", _facts(transcript), []
-    )
+    name = name or (transcript.identity and transcript.identity.agent_name) or "agent"
+    facts = _facts([charge for charge in transcript.charges if not charge.sub_agent])
+    if any(state.waits_for for state in transcript.call_states.values()):
+        facts.append("waiting")
+    root = holder = Node(name, ", ".join(facts), [])
     handoffs = dict(transcript.handoffs)
     for count, message in enumerate(transcript.messages, 1):
         for call in message.tool_calls:
@@ -37,17 +40,28 @@ def agent_tree(transcript: Transcript, name: str | None = None) -> Node:
         if count in handoffs:
             # Not beneath the one before, or agents that hand back and forth would nest for ever.
             root.children.append(holder := Node(f"handed to {handoffs[count]}", "", []))
+    if others := _charges_without_transcript(transcript):
+        root.children.append(Node("other sub-agents", ", ".join(_facts(others)), []))
     return root
 
 
-def _facts(transcript: Transcript) -> str:
-    own = [charge for charge in transcript.charges if not charge.sub_agent]
-    facts = list(dict.fromkeys(map(model_of, own)))
-    if own:
-        facts += [pluralize(len(own), "model call"), spent_line(total_of(own))]
-    if any(state.waits_for for state in transcript.call_states.values()):
-        facts.append("waiting")
-    return ", ".join(facts)
+def _charges_without_transcript(transcript: Transcript) -> list[Charge]:
+    """Those of sub-agents that are not saved under a call, such as a compaction's summariser."""
+    delegated = Counter(charge for charge in transcript.charges if charge.sub_agent)
+    saved = Counter(
+        charge.model_copy(update={"sub_agent": True})
+        for runs in transcript.sub_agents.values()
+        for run in runs
+        for charge in run.charges
+    )
+    return list((delegated - saved).elements())
+
+
+def _facts(charges: list[Charge]) -> list[str]:
+    if not charges:
+        return []
+    models = dict.fromkeys(map(model_of, charges))
+    return [*models, pluralize(len(charges), "model call"), spent_line(total_of(charges))]
 
 
 def tree_rows(transcript: Transcript) -> list[Row]:

@@ -11,6 +11,7 @@ from agentloop.testing import call
 
 APP = """
 import os
+from contextlib import contextmanager
 from agentloop import Agent, SpendLimit, hookimpl
 
 class Privacy:
@@ -35,6 +36,12 @@ agent = make()
 class Source:
     def current_tools(self):
         return [refund]
+
+@contextmanager
+def managed():
+    print("opened")
+    yield make()
+    print("closed")
 
 def sourced():
     return Agent.from_env(os.environ, [Source()], deps="Ann")
@@ -68,6 +75,15 @@ def test_an_agent_keeps_its_deps_hooks_and_handoffs_when_resumed(
     assert agentloop("resume", "last", "--approve", refund.id).out == "Done.\n"
     assert server.requests[0].json["messages"][0]["content"] == "Help Bo."
     assert server.requests[2].json["messages"][-1]["content"] == "Ann refunded # 7"
+
+
+def test_a_context_manager_stays_open_for_the_whole_command(agentloop, server):
+    server.default = chat_reply("Yes.")
+    for command in ["run", "--agent", "shop_app:managed"], ["resume", "last"]:
+        done = agentloop(*command, "Go")
+        assert (done.code, done.out) == (0, "Yes.\n")
+        words = [line.split()[0] for line in done.err.splitlines()]
+        assert words == ["opened", "completed", "closed"]
 
 
 def test_options_replace_only_what_they_name(agentloop, server):

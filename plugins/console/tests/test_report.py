@@ -12,6 +12,7 @@ from agentloop import Agent
 from agentloop.provider import Usage
 from agentloop.summary import ConversationSummary, Span
 from agentloop.testing import FakeClient, Reply, call
+from agentloop.transcript import Charge
 
 MARKUP = '"></pre><script>alert(1)</script><img src=x>'
 
@@ -58,6 +59,25 @@ def test_totals_mix_cache_conventions_and_own_up_to_missing_prices(agentloop):
     for words in ("Tokens 7,000", "Cost $1.75+ 1 model without a price", "Cache hit rate 50%"):
         assert words in text
     assert "The newest 2 " in Page(agentloop("report", "--store=app.db", "-n2", "-o-").out).text
+
+
+def test_runs_marks_a_cost_that_leaves_out_tokens(agentloop):
+    with SQLiteStore("app.db") as store:
+        for usage in Usage(input_tokens=100, cost_usd=1.25), Usage(input_tokens=100):
+            agent = Agent(client=FakeClient(reply("Yes.", usage=usage)), store=store)
+            agent.run("Go", conversation_id="mixed")
+    assert " $1.25+ " in agentloop("runs", "--store", "app.db").out
+    assert agentloop("runs", "--store", "app.db", "--json").json[0]["cost_usd"] is None
+
+
+def test_the_model_calls_of_a_run_that_left_no_summary_are_counted(agentloop):
+    with SQLiteStore("app.db") as store:
+        summary = Agent(client=FakeClient("Yes."), store=store).run_result("Go").summary
+        claim = store.claim(summary)
+        claim.append([Charge(provider="fake", model="fake-model", usage=Usage(input_tokens=7))])
+        text = Page(agentloop("report", "--store", "app.db", "-o", "-").out).text
+        claim.release(summary)
+    assert "Model calls 2 " in text
 
 
 def test_markup_stays_text_and_nothing_is_loaded(agentloop):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from agentloop_sqlite import SQLiteStore
 
-from agentloop import Agent
+from agentloop import Agent, hookimpl
 from agentloop.testing import FakeClient, call
 
 TEAM = """
@@ -81,3 +81,19 @@ def test_a_sub_agent_with_its_own_conversation_is_counted_once(agentloop):
     page = agentloop("report", "--store", "app.db", "-o", "-").out
     for name, figure in [("Runs", 2), ("Tokens", 45), ("Model calls", 3)]:
         assert f'{name}</dt><dd class="figure">{figure}<' in page
+
+
+def test_the_tree_has_the_runs_that_hooks_started(agentloop):
+    class Judge:
+        @hookimpl
+        def before_tool(self):
+            Agent(client=FakeClient("Fine.", model="judge")).run("Is it safe?")
+
+    scout = Agent(client=FakeClient("Found.", model="small"), name="scout").as_tool("Searches.")
+    with SQLiteStore("app.db") as store:
+        client = FakeClient(call("scout", task="Look."), "Done.")
+        Agent([scout], client=client, hooks=[Judge()], store=store).run("Go")
+    assert (
+        "├─ scout  fake:small, 1 model call, 15 tokens\n"
+        "└─ other sub-agents  fake:judge, 1 model call, 15 tokens\n"
+    ) in agentloop("show", "last", "--store", "app.db").out
