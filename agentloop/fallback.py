@@ -23,14 +23,16 @@ class _Takers:
 class Fallback(Wrapper):
     """Tries its clients in order, each with its own retries, and keeps one attempt log.
 
-    Every call starts again from the first client. Any `ProviderError` moves on to the next, unless
-    it is `outstanding`, and the last one's is raised. A client that cannot take a file in the
-    user's messages is passed over. It offers the hosted tools that all the clients have.
+    Every call starts again from the first client, unless another has a reply that an earlier run
+    has paid for. Any `ProviderError` moves on to the next, unless it is `outstanding`, and the last
+    one's is raised. A client that cannot take a file in the user's messages is passed over. It
+    offers the hosted tools that all the clients have.
     """
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Ask each client until one answers."""
-        clients = self._able_clients(request, call)
+        able = self._able_clients(request, call)
+        clients = sorted(able, key=lambda client: not client.has_outstanding(call))
         turns = pairwise(clients)
 
         def attempt(client: Client) -> Steps:

@@ -161,8 +161,8 @@ class Limiter:
             if not await queue.wait_for_turn(ticket, call.deadline):
                 message = "The deadline passed while the call waited in the limiter."
                 raise ProviderTimeout(message, provider=client.name, request_sent=False)
-            if call.before_attempt:
-                call.before_attempt()
+            if call.conversation:
+                call.conversation.check_spending()
             async with aclosing(client.exchange(client.narrow(request), call)) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict, cast
 
-from agentloop._local.family import Family, LocalConversation, LocalScope, ParentLink
+from agentloop._local.conversation import HookConversation, LocalConversation
+from agentloop._local.family import Family, LocalScope, ParentLink
 from agentloop._local.runtime import LocalRuntime, new_id
 from agentloop._local.setup import Setup
 from agentloop._local.watchers import Watchers
@@ -91,11 +92,14 @@ def begin(
     context = describe(setup, settings, options, conversation_id, seconds, above)
     call = Call(waiter, deadline=min(now + allowed, inherited))
     ledger = Ledger(transcript, settings.spend_limit, above.ledger if above else None)
-    call.before_attempt = ledger.check
     writer = None if store is None else StoreWriter(store, context)
     watchers = Watchers(waiter, setup.client, context.conversation_id)
     journal = Journal(transcript)
-    call.conversation = LocalConversation(journal, writer, above)
+    call.conversation = LocalConversation.of_run(
+        context.conversation_id, journal, ledger, writer, above
+    )
+    if prompt and above and not (above.scope.call or above.family.ended or conversation_id):
+        call.conversation = HookConversation(call.conversation, above, setup.name, prompt)
     family = Family(context, call, journal, writer, ledger, watchers, decisions, above)
     runtime = LocalRuntime(family, setup, registry, deps)
     tally = Tally(now, settings.summary_options)

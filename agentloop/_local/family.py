@@ -9,14 +9,13 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from threading import Lock
-from typing import Any
-
-from pydantic import JsonValue
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from agentloop import events
 from agentloop._local.outbox import Outbox
 from agentloop._local.watchers import Watchers
-from agentloop.client import Call
+from agentloop.client import Call, Conversation
 from agentloop.decisions import Decision
 from agentloop.errors import ToolError
 from agentloop.hooks._dispatch import Bound, Hooks
@@ -53,6 +52,7 @@ class Family:
         decisions: All that the run was given, also those on its sub-agents' calls.
         above: Its link to the run that it works for.
         abandoned: The sub-agents that were told to stop.
+        hook_runs: The runs that its hooks have started, by the prefix of their clients' notes.
     """
 
     outbox: Outbox | None = None
@@ -72,17 +72,22 @@ class Family:
         self.context, self.call, self.journal, self.writer = context, call, journal, writer
         self.ledger, self.watchers, self.decisions, self.above = ledger, watchers, decisions, above
         self.abandoned: list[ParentLink] = []
+        self.hook_runs: WeakValueDictionary[str, ParentLink] = WeakValueDictionary()
         self._call_ids: set[str] | None = None
-        self._lock = Lock()
+        self.lock = Lock()
 
     @property
     def deadline(self) -> float:
         return self.call.deadline
 
     @property
+    def conversation(self) -> Conversation:
+        return cast(Conversation, self.call.conversation)
+
+    @property
     def writers(self) -> list[StoreWriter]:
         """Those that store this run's entries, the outermost first."""
-        return _writers(self.writer, self.above)
+        return writers_of(self.writer, self.above)
 
     @property
     def reader(self) -> Outbox | None:
@@ -93,7 +98,7 @@ class Family:
         """Decisions name a call by its id alone, so ids are unique across a transcript's tree."""
         if self.above and self.above.number is not None:
             return self.above.family.claim_call_id(call_id)
-        with self._lock:
+        with self.lock:
             if self._call_ids is None:
                 self._call_ids = self.journal.transcript.call_ids()
             is_new = call_id not in self._call_ids
@@ -113,26 +118,14 @@ class Family:
         await self.call.waiter.until(lambda: all(link.ended for link in self.abandoned), deadline)
 
 
-def _writers(own: StoreWriter | None, above: "ParentLink | None") -> list[StoreWriter]:
+def writers_of(own: StoreWriter | None, above: "ParentLink | None") -> list[StoreWriter]:
     inherited = above.family.writers if above and not above.family.ended else []
     return [*inherited, own] if own else inherited
 
 
-class LocalConversation:
-    """A client's `Conversation`. It is apart from the family, which it would hold in a cycle."""
-
-    def __init__(
-        self, journal: Journal, writer: StoreWriter | None, above: "ParentLink | None"
-    ) -> None:
-        self._journal, self._writer, self._above = journal, writer, above
-        self.transcript = journal.transcript
-
-    def note(self, key: str, value: JsonValue) -> None:
-        self._journal.record(Note(key=key, value=value))
-
-    def save(self) -> None:
-        for writer in _writers(self._writer, self._above):
-            writer.flush()
+def task_checksum(agent_name: str | None, prompt: Message) -> int:
+    """Tells whether a sub-agent is given the task that an earlier one had."""
+    return zlib.crc32(f"{agent_name}{prompt.model_dump_json(include={'content'})}".encode())
 
 
 class LocalScope(Scope):
@@ -221,8 +214,8 @@ class ParentLink:
     def nest(self, agent_name: str | None, prompt: Message) -> Transcript:
         """The transcript to go on from: what an earlier try at this task left, or a new one."""
         scope, journal = self.scope, self.family.journal
-        task = zlib.crc32(f"{agent_name}{prompt.model_dump_json(include={'content'})}".encode())
-        with self.family._lock:
+        task = task_checksum(agent_name, prompt)
+        with self.family.lock:
             earlier = journal.transcript.sub_agents.get(scope.call_id, [])
             taken = {child.number for child in scope.children}
             matching = [n for n, run in enumerate(earlier) if run.notes.get(TASK_NOTE) == task]

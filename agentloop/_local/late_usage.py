@@ -1,62 +1,32 @@
 """Counts what sub-agents were billed after their calls had been given up, as in a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from copy import copy
+from dataclasses import replace
+from functools import partial
 
-from pydantic import JsonValue
-
+from agentloop._local.conversation import LocalConversation
 from agentloop._local.family import Family
 from agentloop._local.setup import Setup
 from agentloop.provider import Usage
-from agentloop.transcript import Charge, Entry, Note, SubAgentEntry, Transcript
+from agentloop.transcript import Charge, Entry, SubAgentEntry
 
 Estimate = Callable[[str, str, Usage], float | None]
 
 
-class _Branch:
-    """A transcript in a run's tree, as a client's `Conversation`."""
-
-    def __init__(
-        self, transcript: Transcript, record: Callable[[Entry], None], save: Callable[[], None]
-    ) -> None:
-        self.transcript, self.record, self.save = transcript, record, save
-
-    def note(self, key: str, value: JsonValue) -> None:
-        self.record(Note(key=key, value=value))
-
-    def child(self, call_id: str, number: int) -> "_Branch":
-        def record(entry: Entry) -> None:
-            self.record(SubAgentEntry(call_id=call_id, number=number, entry=entry))
-            if isinstance(entry, Charge):
-                self.record(entry.model_copy(update={"sub_agent": True}))
-
-        return _Branch(self.transcript.sub_agents[call_id][number], record, self.save)
-
-    def descendants(self, skipped: frozenset[str] = frozenset()) -> list["_Branch"]:
-        """Without those that a fork has copied, which its original counts."""
-        children = [
-            self.child(call_id, number)
-            for call_id, runs in self.transcript.sub_agents.items()
-            for number, run in enumerate(runs)
-            if call_id not in skipped
-            and run.identity
-            and run.identity.parent_id == self.transcript.conversation_id
-        ]
-        return [each for child in children for each in (child, *child.descendants())]
-
-
 async def count_late_usage(family: Family, setup: Setup, estimate: Estimate) -> None:
     """Ask the sub-agents' clients. A sub-agent whose call is pending will go on by itself."""
-    transcript, conversation = family.journal.transcript, family.call.conversation
-    if not (transcript.sub_agents and conversation):
+    transcript, record, own = family.journal.transcript, family.journal.record, family.conversation
+    if not transcript.sub_agents:
         return
-    pending = frozenset(call.id for call in transcript.pending_tool_calls())
+    root = LocalConversation(
+        transcript.conversation_id, transcript, record, own.save, own.check_spending
+    )
+    pending = {call.id for call in transcript.pending_tool_calls()}
     agents = _agents_within_reach(setup)
-    for branch in _Branch(transcript, family.journal.record, conversation.save).descendants(
-        pending
-    ):
+    for *parents, sub_agent in list(_paths_below(root, pending)):
         call = copy(family.call)
-        call.conversation = branch
+        call.conversation = sub_agent
         for agent in agents:
             async for used in agent.client.late_usage(agent.plan.template, call):
                 charge = Charge(
@@ -66,7 +36,32 @@ async def count_late_usage(family: Family, setup: Setup, estimate: Estimate) -> 
                     estimated_cost_usd=estimate(used.provider, used.model, used.usage),
                     outcome="failed",
                 )
-                branch.record(charge)
+                sub_agent.record(charge)
+                for parent in parents:
+                    parent.record(charge.model_copy(update={"sub_agent": True}))
+                # As this run's own, since the sub-agent's run has made its summary without it.
+                record(charge)
+
+
+def _paths_below(
+    parent: LocalConversation, skipped_calls: Collection[str] = ()
+) -> Iterator[tuple[LocalConversation, ...]]:
+    """Each sub-agent at any depth, preceded by those between `parent` and it.
+
+    Those that a fork has copied are left out, since its original counts them.
+    """
+    for call_id, runs in parent.transcript.sub_agents.items():
+        for number, run in enumerate(runs):
+            if call_id in skipped_calls or not run.identity or run.identity.parent_id != parent.id:
+                continue
+            record = partial(_record_under, parent, call_id, number)
+            child = replace(parent, id=run.conversation_id, transcript=run, record=record)
+            yield (child,)
+            yield from ((child, *path) for path in _paths_below(child))
+
+
+def _record_under(parent: LocalConversation, call_id: str, number: int, entry: Entry) -> None:
+    parent.record(SubAgentEntry(call_id=call_id, number=number, entry=entry))
 
 
 def _agents_within_reach(setup: Setup) -> list[Setup]:

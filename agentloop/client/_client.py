@@ -43,17 +43,28 @@ SHARE_BEFORE_GIVING_WAY = 0.8
 
 
 class Conversation(Protocol):
-    """Lets a client keep what must outlive its process. Any thread may use it."""
+    """What a client may know and keep of the run that calls it. Any thread may use it."""
+
+    @property
+    def id(self) -> str | None:
+        """Whose notes these are. A fork has a copy of the notes, and another id."""
 
     @property
     def transcript(self) -> Transcript:
-        """The run's transcript, to read. Its `notes` hold what was kept."""
+        """The run's transcript, to read."""
+
+    @property
+    def notes(self) -> Mapping[str, JsonValue]:
+        """What was kept, by this run or an earlier one, in any process."""
 
     def note(self, key: str, value: JsonValue) -> None:
         """Keep a note, or remove it with None. Once the run has ended, this does nothing."""
 
     def save(self) -> None:
         """Block until all that was noted is in the run's store, or raise `StoreError`."""
+
+    def check_spending(self) -> None:
+        """Raise if the run may spend no more. Call this before sending what was held back."""
 
 
 class Call:
@@ -65,8 +76,6 @@ class Call:
         waiter: The only thing that `exchange` may await, apart from other clients.
         stream: Whether anyone wants deltas.
         deadline: The exchange must have ended by then.
-        before_attempt: A wrapper that has held an attempt back calls this before it lets the
-            attempt go. It raises if the run may spend no more.
         review: Set while the run has `after_response` guards. It gives a reply as they leave it,
             or raises `Blocked`. A wrapper that keeps replies must keep that one, and no deltas.
         conversation: Set in a run.
@@ -77,7 +86,6 @@ class Call:
 
     conversation: Conversation | None = None
     courier: Callable[[bytes, Mapping[str, str]], Awaitable[Any]] | None = None
-    before_attempt: Callable[[], None] | None = None
     review: Callable[[ModelResponse], Awaitable[ModelResponse]] | None = None
 
     def __init__(self, waiter: Waiter, *, stream: bool = False, deadline: float = math.inf) -> None:
@@ -174,6 +182,10 @@ class Client(ABC):
                     f"The provider {self.name} cannot run the hosted tool {hosted.kind} "
                     f"(it has: {kinds}).{advice}"
                 )
+
+    def has_outstanding(self, call: Call) -> bool:
+        """Whether an earlier run of `call.conversation` left a reply here, as in a batch."""
+        return False
 
     async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
         """Yield, once only, what was billed after `call.conversation` had been given up.

@@ -27,6 +27,10 @@ class Wrapper(Client):
         for client in self.clients:
             client.check(request)
 
+    def has_outstanding(self, call: Call) -> bool:
+        """Whether any client has."""
+        return any(client.has_outstanding(call) for client in self.clients)
+
     async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
         """That of each client."""
         for client in self.clients:

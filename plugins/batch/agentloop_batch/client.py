@@ -112,6 +112,10 @@ class Batched(Wrapper):
         finally:  # only now, so that no store ever lacks both the ticket and the reply
             courier.settle()
 
+    def has_outstanding(self, call: Call) -> bool:
+        """Whether the conversation has a ticket for this provider and model."""
+        return TicketHolder(call.conversation, self._note_key).found is not None
+
     async def late_usage(self, template: ModelRequest, call: Call) -> AsyncIterator[UsageReported]:
         """Count an item that was left in a batch, if that has ended. If not, the ticket stays."""
         holder, wire = TicketHolder(call.conversation, self._note_key), self._wire

@@ -150,8 +150,8 @@ def _stored_tickets(items: list[Item], cancellable: bool) -> dict[Item, Ticket]:
             continue
         for item in items:
             try:
-                if item.call.before_attempt:
-                    item.call.before_attempt()
+                if item.call.conversation:
+                    item.call.conversation.check_spending()
                 item.holder.save()
             except Exception as error:
                 item.holder.discard()

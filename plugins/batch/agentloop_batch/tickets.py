@@ -32,7 +32,7 @@ class _Note(Record):
 
 
 class TicketHolder:
-    """Keeps one model call's ticket in its transcript's notes. Outside a run it keeps nothing.
+    """Keeps one model call's ticket in its conversation's notes. Outside a run it keeps nothing.
 
     Attributes:
         found: The ticket that an earlier run of the conversation left.
@@ -46,21 +46,19 @@ class TicketHolder:
         self._conversation, self._key = conversation, key
         if conversation is None or not conversation.transcript.messages:
             return
-        transcript = conversation.transcript
         # The request would tell less: a system prompt with the time in it differs in each run.
-        last = transcript.messages[-1]
+        last = conversation.transcript.messages[-1]
         self._position = f"{last.id} {checksum(last.content)}"
-        self._conversation_id = transcript.conversation_id
-        if saved := transcript.notes.get(key):
+        if saved := conversation.notes.get(key):
             note = _Note.model_validate(saved)
-            if note.conversation_id == self._conversation_id:  # a fork has a copy of the notes
+            if note.conversation_id == conversation.id:  # a fork has a copy of the notes
                 self.found, self.is_current = note.ticket, note.position == self._position
 
     def keep(self, ticket: Ticket) -> None:
         """Put a ticket in the transcript, in place of any other."""
         if self._conversation:
             note = _Note(
-                ticket=ticket, conversation_id=self._conversation_id, position=self._position
+                ticket=ticket, conversation_id=self._conversation.id, position=self._position
             )
             self._conversation.note(self._key, note.model_dump())
 
@@ -71,5 +69,5 @@ class TicketHolder:
 
     def discard(self) -> None:
         """Take it out. That is stored together with whatever the run records next."""
-        if self._conversation and self._key in self._conversation.transcript.notes:
+        if self._conversation and self._key in self._conversation.notes:
             self._conversation.note(self._key, None)

@@ -7,9 +7,9 @@ import pytest
 from agentloop_sqlite import SQLiteStore
 from waits import wait_until
 
-from agentloop import Agent, Deny, Fallback, Transcript, hookimpl
+from agentloop import Agent, Compaction, Deny, Fallback, Transcript, hookimpl
 from agentloop.client import Wrapper
-from agentloop.errors import AuthError, Blocked, LoopBudgetExceeded
+from agentloop.errors import AuthError, Blocked, LoopBudgetExceeded, ProviderUnavailable
 from agentloop.testing import FakeClient, Reply, call
 from agentloop.transcript import TextPart
 
@@ -167,8 +167,80 @@ def test_the_item_of_a_sub_agent_that_was_given_up_is_counted_once(provider, tmp
         provider.apis.paused = False
         fork = agent.run_result(early.fork()).transcript
         assert batch_tokens(early) == batch_tokens(fork) == 0
-        for _ in range(2):
-            agent.run("And now?", conversation_id="c")
+        for own_tokens in (30, 15):
+            summary = agent.run_result("And now?", conversation_id="c").summary
+            assert summary.usage.total_tokens == summary.spent.tokens == own_tokens
             assert batch_tokens(store.load("c")) == 15
         [[sub]] = store.load("c").sub_agents.values()
     assert (batch_tokens(sub), provider.prompts()) == (15, [["a"]])
+
+
+def leave_in_batch(provider, polls, run):
+    """Cancel a run while its batch is at work, and then let batches end."""
+    provider.apis.paused = True
+    polls.clear()
+    cancel_when(lambda: polls, run)
+    provider.apis.paused = False
+
+
+@pytest.mark.parametrize(("new_prompt", "items"), [(None, 1), ("And now?", 2)])
+def test_a_later_client_of_a_fallback_gets_to_collect_its_item(claude, new_prompt, items):
+    polls, transcript = [], Transcript()
+    transcript.add_user_message("a")
+    first = FakeClient(ProviderUnavailable("Down."), "Up again.")
+    agent = Agent(client=Fallback(first, Fallback(claude.client(on_progress=polls.append))))
+    leave_in_batch(claude, polls, agent.aconverse(transcript))
+    if new_prompt:
+        transcript.add_user_message(new_prompt)
+    assert agent.run_result(transcript).text == "A"
+    assert (len(claude.prompts()), batch_tokens(transcript)) == (items, 15 * items)
+    transcript.add_user_message("Once more.")
+    assert agent.run_result(transcript).text == "Up again."
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_a_summarisers_item_is_collected_when_its_parent_is_resumed(claude, tmp_path, has_store):
+    polls, client = [], FakeClient("Long. " * 1000, "Short.", "Done.")
+    with SQLiteStore(tmp_path / "store.db") as store:
+        scribe = Agent(
+            client=claude.client(on_progress=polls.append), store=store if has_store else None
+        )
+        agent = Agent(client=client, store=store, hooks=[Compaction(1000, summariser=scribe)])
+        agent.run("Begin.", conversation_id="c")
+        leave_in_batch(claude, polls, agent.arun("Go on.", conversation_id="c"))
+        agent.converse(Transcript(), conversation_id="c")
+        stored = store.load("c")
+    assert "LONG. LONG." in client.requests[-1].messages[0].text
+    assert (len(claude.prompts()), batch_tokens(stored)) == (1, 15)
+    assert list(stored.notes) == ["compaction"]
+
+
+class Consults:
+    """Asks another agent some questions at once, before each request."""
+
+    def __init__(self, agent, *questions):
+        self.agent, self.questions = agent, questions
+
+    @hookimpl
+    async def prepare_request(self):
+        await asyncio.gather(*map(self.agent.arun, self.questions))
+
+
+@pytest.mark.parametrize(("resume", "batches"), [("as it was", 1), ("other questions", 2)])
+def test_the_runs_of_a_hook_each_have_their_item_counted_once(claude, resume, batches):
+    polls, transcript = [], Transcript()
+    transcript.add_user_message("Go.")
+    client = claude.client(gather_seconds=60, max_items=3, on_progress=polls.append)
+    hook = Consults(Agent(client=client), "secret", "secret", "b")
+    agent = Agent(client=FakeClient("Done.", "Done."), hooks=[hook])
+    leave_in_batch(claude, polls, agent.aconverse(transcript))
+    assert "secret" not in transcript.model_dump_json()
+    fork = transcript.fork()
+    if resume == "other questions":
+        transcript.add_user_message("Something else.")
+        hook.questions = "xyz"
+    agent.converse(transcript)
+    assert (len(claude.prompts()), batch_tokens(transcript)) == (batches, 45 * batches)
+    assert transcript.notes == {}
+    agent.converse(fork)
+    assert (len(claude.prompts()), batch_tokens(fork)) == (batches + 1, 45)
