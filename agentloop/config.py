@@ -10,7 +10,7 @@ from agentloop import discovery
 from agentloop.client import Client, as_client
 from agentloop.errors import ConfigurationError, check_types
 from agentloop.retry import Retrying
-from agentloop.secret import Secret
+from agentloop.secret import Secret, credentials_in
 
 __all__ = ["Settings", "build_client"]
 
@@ -163,11 +163,10 @@ def _provider_with_key(env: Mapping[str, str]) -> str:
 def _has_key(name: str, env: Mapping[str, str]) -> bool:
     """A provider is imported only if some variable looks like its credential."""
     prefix = name.upper().replace("-", "_")
-    usual = f"{prefix}_API_KEY"
-    if usual not in env and not any(v.startswith(prefix) and v.endswith("_SECRET") for v in env):
+    if not any(credentials_in({v: env[v] for v in env if v.startswith(f"{prefix}_")})):
         return False
     try:
         info = getattr(discovery.load("providers", name), "info", None)
     except ConfigurationError:
-        info = None
-    return (info.key if info else usual) in env
+        return True  # choosing it tells the user why it cannot be loaded
+    return (info.key if info else f"{prefix}_API_KEY") in env

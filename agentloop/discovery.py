@@ -27,7 +27,8 @@ class ProviderInfo(NamedTuple):
     """What a provider says about itself, through the `provider` decorator.
 
     Attributes:
-        key: The variable that, once set, lets this provider be chosen without being named.
+        key: The variable that, once set, lets this provider be chosen without being named. Its
+            name must start with the provider's, and end in KEY, TOKEN, SECRET or PASSWORD.
         required: The variables that it cannot work without.
         optional: The other variables that it reads.
         features: What it supports, in a word or two each.

@@ -173,6 +173,25 @@ def test_a_plugin_that_pins_an_old_core_and_fails_names_both_versions(tmp_path, 
         discovery.load("hooks", "meter")
 
 
+@pytest.mark.parametrize("key", ["MOLE_API_KEY", "MOLE_TOKEN", "MOLE_CLIENT_SECRET"])
+def test_any_kind_of_key_chooses_a_provider_or_says_why_it_cannot(tmp_path, monkeypatch, key):
+    module = key.lower()
+    (tmp_path / f"{module}.py").write_text(
+        "from agentloop.discovery import provider\n"
+        "from agentloop.testing import FakeClient\n"
+        f"build = provider('Mole', key={key!r})(lambda settings: FakeClient('Dug.'))"
+    )
+    entry = f"[agentloop.providers]\nmole = {module}:build\n"
+    write_distribution(tmp_path, "acme-mole", "1.4", entry)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Agent.from_env({key: "k"}).run("Dig.") == "Dug."
+
+    declared = tmp_path / "acme_mole-1.4.dist-info/entry_points.txt"
+    declared.write_text(f"{entry}[agentloop.core]\n0.1 = {module}")
+    with pytest.raises(ConfigurationError, match=r"1.4 works with agentloop-core 0.1, but"):
+        Agent.from_env({key: "k"})
+
+
 def test_nothing_is_imported_or_started_until_it_is_used():
     program = """
 import sys, threading
