@@ -162,7 +162,8 @@ def test_a_generated_package_installs_with_one_command_and_passes_its_tests(
     [command] = re.findall(r"^pip install .*", (package / "README.md").read_text(), re.MULTILINE)
     env = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
     run("sh", "-c", command, cwd=package, env=env)
-    assert " passed" in run(scripts / "pytest", "-q", "-W", "error", cwd=package)
+    report = run(scripts / "pytest", "-q", "-W", "error", cwd=package)
+    assert re.search(r"^\d+ passed in ", report, re.MULTILINE), report
 
 
 def core_numbered(version, folder):

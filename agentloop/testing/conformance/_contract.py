@@ -141,7 +141,11 @@ class ClientConformance:
             client = self._client(reply, reply)
             events: list[Any] = []
             plain, other = client.complete(REQUEST), mode.complete(client, REQUEST, events=events)
-            assert (meaning(other), other.usage) == (meaning(plain), plain.usage)
+            assert meaning(other) == meaning(plain), (
+                "Each mode must give the same parts. If a stream joins its pieces of text, "
+                "`reply` must join them in the plain reply too."
+            )
+            assert other.usage == plain.usage
             for kind, part_type in ((TextDelta, "text"), (ThinkingDelta, "thinking")):
                 whole = [getattr(p, "text", "") for p in plain.content if p.type == part_type]
                 shown = [event.text for event in events if isinstance(event, kind)]

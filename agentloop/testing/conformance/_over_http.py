@@ -142,7 +142,11 @@ class ProviderConformance(ClientConformance):
         (sent,) = self._server.requests
         for text in ("Be brief.", "Where is the tea?", "look_up", look_up.schema.description):
             assert text in sent.body.decode()
-        assert bool(_credentials(sent)) == any("{key}" in v for v in self.variables.values())
+        has_key = any("{key}" in value for value in self.variables.values())
+        assert bool(_credentials(sent)) == has_key, (
+            "{key} must reach the server as it is. For a secret that is exchanged for tokens, "
+            "write a fixed value in `variables`, and check the tokens with CredentialConformance."
+        )
 
     def test_each_result_is_sent_with_its_call(self, mode: Mode) -> None:
         client = self.scripted(self._reply(*CALLS), self._reply("Found."))

@@ -2,10 +2,11 @@
 
 import json
 
-from agentloop.errors import ConfigurationError
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.transcript import Message, Part, TextPart, ToolCallPart
 from agentloop.wire import Codec, Decoded, Items, Json, safe_name, schema_in_prompt, tool_call
+from agentloop.wire.media import TEXT_ONLY
+from agentloop.wire.schemas import SchemaRules
 
 from .stream import Stream
 
@@ -22,6 +23,9 @@ class AcmeCodec(Codec):
     """The API, for one model."""
 
     api = "acme-v1"
+    # What the server takes. The kit refuses a user's other files, and puts a note for a tool's.
+    media = TEXT_ONLY
+    schemas = SchemaRules()
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Ask for a typed result in the prompt, for want of a schema mode."""
@@ -54,13 +58,10 @@ class AcmeCodec(Codec):
         return [{"role": "system", "content": request.system}] if request.system else []
 
     def encode_message(self, message: Message) -> Items:
-        """Write one message. What would change its meaning if left out is refused."""
-        results = message.tool_results
-        has_media = any(part.type in ("image", "document") for part in message.content)
-        if has_media or any(result.media for result in results):
-            raise ConfigurationError(f"{self.model} is sent no images or documents.")
+        """Write one message. It holds only the files that `media` allows."""
         if message.role == "assistant":
             return [_assistant(message.text, message.tool_calls)]
+        results = message.tool_results
         items = [{"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in results]
         return [*items, {"role": "user", "content": message.text}] if message.text else items
 
@@ -68,7 +69,7 @@ class AcmeCodec(Codec):
         """Read a reply, whether it came whole or was rebuilt from a stream."""
         if reply.get("error"):
             raise self.error(reply)
-        choice, counts = reply["choices"][0], reply.get("usage") or {}
+        choice = reply["choices"][0]
         text, finish = choice["message"].get("content") or "", choice.get("finish_reason")
         seen: set[str] = set()
         calls = [
@@ -81,12 +82,18 @@ class AcmeCodec(Codec):
             raw=[_assistant(text, calls)],
             stop_reason=STOP_REASONS.get(finish, StopReason.UNKNOWN),
             raw_stop_reason=finish,
-            usage=Usage(
-                input_tokens=counts.get("prompt_tokens", 0),
-                output_tokens=counts.get("completion_tokens", 0),
-                input_includes_cached=True,
-            ),
+            usage=self.usage(reply) or Usage(),
             model=reply.get("model"),
+        )
+
+    def usage(self, reply: Json) -> Usage | None:
+        """Read the tokens. The kit asks this of a failed reply too, since that may be billed."""
+        if not (counts := reply.get("usage")):
+            return None
+        return Usage(
+            input_tokens=counts.get("prompt_tokens", 0),
+            output_tokens=counts.get("completion_tokens", 0),
+            input_includes_cached=True,
         )
 
     def stream_decoder(self) -> Stream:
