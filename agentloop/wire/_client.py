@@ -202,7 +202,7 @@ class WireClient(Client):
     async def _attempt(self, request: ModelRequest, call: Call, trial: Trial) -> Steps:
         """Wait for an exchange. No frame that an error leaves behind holds a header or a body."""
         exchange, response, answered_at = None, None, 0.0
-        failure: ProviderError
+        failure: ProviderError | None = None
 
         def until() -> float:
             if response or not exchange:
@@ -227,7 +227,7 @@ class WireClient(Client):
                     else:
                         yield step
         except Overdue:
-            failure = timed_out()
+            pass
         except ProviderError as error:
             failure = error
         except BaseException as error:
@@ -237,6 +237,7 @@ class WireClient(Client):
             if exchange:
                 exchange.interrupt()
         if response is None:
+            failure = failure or (exchange.timeout_error() if exchange else timed_out())
             raise self._sanitised(failure, request, exchange.secrets() if exchange else ())
         if trial.lessons is not trial.known:
             self._media_lessons = trial.lessons

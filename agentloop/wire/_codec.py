@@ -96,8 +96,9 @@ class Codec(ABC):
 
     Attributes:
         api: Names the wire format in origins.
-        history_field: The field of a request that holds the conversation.
-        tools_within: The field whose object holds `tools`, if that is not at the top of a request.
+        history_field: The field of a request that holds the conversation. A dotted path, such as
+            "input.messages", names one inside another.
+        tools_field: Likewise, for the list of tools.
         call_id: The ids that the API accepts. Others are replaced, on call and result alike.
         end_marker: An event's data that is no JSON and ends a stream. It sets `ended`.
         media: The files that the target takes. See `agentloop.wire.media`.
@@ -109,7 +110,7 @@ class Codec(ABC):
 
     api: str
     history_field = "messages"
-    tools_within: str | None = None
+    tools_field = "tools"
     call_id = re.compile(r"[A-Za-z0-9_-]{1,40}")
     end_marker = b"[DONE]"
     media = MediaRules()
@@ -126,7 +127,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode_settings(self, request: ModelRequest, stream: bool) -> Mapping[str, Any]:
-        """Every field but the history and `tools`. Raise `ConfigurationError` to refuse an option.
+        """All but the history and the tools. Raise `ConfigurationError` to refuse an option.
 
         It may ask for a stream when `stream` is false: the reply is then collected.
         """
@@ -137,7 +138,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode_tools(self, request: ModelRequest) -> Items:
-        """The `tools` field, from `request.tools` and `hosted_tools` alone. It is reused."""
+        """The list of tools, from `request.tools` and `hosted_tools` alone. It is reused."""
 
     def strict_form(self, schema: Json) -> Json | None:
         """One of the request's schemas for strict mode, or None if it must go without.

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Mapping
 from copy import deepcopy
 from operator import is_
+from secrets import token_hex
 from typing import Any
 
 from pydantic_core import to_json
@@ -108,6 +109,8 @@ class BodyEncoder:
 
     def __init__(self, codec: Codec, provider: str) -> None:
         self._codec, self._author = codec, (provider, codec.api, codec.model)
+        # Random, so that no prompt or schema can hold one.
+        self._tools_placeholder, self._history_placeholder = token_hex(), token_hex()
         self._reset()
 
     def _reset(self) -> None:
@@ -117,25 +120,25 @@ class BodyEncoder:
         self._last: tuple[Message | None, bytes] = None, b""
 
     def encode(self, request: ModelRequest, settings: Mapping[str, Any], tools: bytes) -> bytes:
-        """The body: `settings` and vendor fields, the encoded `tools`, and then the history."""
-        codec, fields = self._codec, _merged(settings, request.extra_body)
-        within = codec.tools_within
-        holder = request.extra_body.get(within) if within else request.extra_body
-        if codec.history_field in request.extra_body or "tools" in (holder or ()):
-            raise ConfigurationError(f"extra_body cannot set {codec.history_field} or tools.")
-        fields.pop(codec.history_field, None)
+        """The body: `settings` and vendor fields, the encoded `tools`, and the history."""
+        codec = self._codec
+        for field in (codec.history_field, codec.tools_field):
+            if _has_field(request.extra_body, field):
+                raise ConfigurationError(f"extra_body cannot set {field}.")
         self._settle(request.messages[:-1])
-        offer = b'"tools":[%b],' % tools if tools else b""
-        if offer and within:
-            beside = _left_open(fields.pop(within, {}))
-            offer = b"%b:%b%b}," % (dump(within), beside, offer.removesuffix(b","))
-        opening = _left_open(fields) + offer + dump(codec.history_field) + b":["
+        # The tools and the history are bytes already, so placeholders keep their places.
+        fields = _merged(settings, request.extra_body)
+        if tools:
+            fields = _merged(fields, _nested(codec.tools_field, [self._tools_placeholder]))
+        fields = _merged(fields, _nested(codec.history_field, [self._history_placeholder]))
+        outline = dump(fields).replace(dump(self._tools_placeholder), tools)
+        opening, _, closing = outline.partition(dump(self._history_placeholder))
         preamble, last = listed(codec.encode_preamble(request)), self._encode_last(request)
         # In one join, since the history may be megabytes long.
         pieces = [
             each for piece in (preamble, self._encoded, last) if piece for each in (b",", piece)
         ]
-        return b"".join((opening, *pieces[1:], b"]}"))
+        return b"".join((opening, *pieces[1:], closing))
 
     def _encode_last(self, request: ModelRequest) -> bytes:
         """The last message stays apart from the others, because it may change or be marked."""
@@ -191,9 +194,17 @@ class BodyEncoder:
         self._settled = messages
 
 
-def _left_open(fields: Mapping[str, Any]) -> bytes:
-    """An object's JSON, up to where a further field would begin."""
-    return dump(fields)[:-1] + (b"," if fields else b"")
+def _nested(path: str, value: object) -> dict[str, Any]:
+    """An object with `value` at a dotted path."""
+    name, _, rest = path.partition(".")
+    return {name: _nested(rest, value) if rest else value}
+
+
+def _has_field(fields: object, path: str) -> bool:
+    name, _, rest = path.partition(".")
+    if not (isinstance(fields, Mapping) and name in fields):
+        return False
+    return _has_field(fields[name], rest) if rest else True
 
 
 def _merged(fields: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

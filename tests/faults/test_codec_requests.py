@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from base64 import b64encode
 from hashlib import sha256
 from itertools import count
@@ -11,9 +12,9 @@ import pytest
 from agentloop_openai import ChatCodec, Quirks
 from agentloop_openai.testing import chat_reply
 
-from agentloop import Settings, errors
+from agentloop import Agent, Settings, errors
 from agentloop.events import TextDelta
-from agentloop.provider import ModelRequest
+from agentloop.provider import ModelRequest, ToolSchema
 from agentloop.retry import Retrying
 from agentloop.testing import Received, Reply, ScriptedServer, altered
 from agentloop.transcript import Message, TextPart
@@ -132,6 +133,52 @@ def test_credentials_that_fail_send_and_show_nothing(server, mode, credentials, 
     with client_of(server, credentials) as client, pytest.raises(kind) as caught:
         mode.complete(client, ASK)
     assert ("sk-canary" in str(caught.value), server.connections) == (False, 0)
+
+
+def test_credentials_that_never_come_are_blamed_and_nothing_counts_as_sent(server, mode):
+    over = threading.Event()
+
+    def credentials(request):
+        over.wait(30)
+        return {}
+
+    with client_of(server, credentials) as client:
+        with pytest.raises(errors.AgentLoopError) as caught:
+            mode.run(Agent(client=client, deadline_seconds=0.05))
+        over.set()
+    # On a busy machine the deadline may pass before the attempt begins.
+    for attempt in caught.value.summary.failed_attempts:
+        assert (attempt.phase, attempt.request_sent) == ("connect", False)
+    assert (caught.value.summary.status, server.requests) == ("deadline_exceeded", [])
+
+
+class NestedCodec(ChatCodec):
+    history_field, tools_field = "input.turns", "input.kit.functions"
+
+    def encode_settings(self, request, stream):
+        return {"input": {"system": "Be brief."}}
+
+    def encode_tools(self, request):
+        return [{"name": tool.name} for tool in request.tools]
+
+
+def nested_body(**changes):
+    client = WireClient(NestedCodec("small", Quirks()), Endpoint("acme", "http://a"), Settings())
+    return json.loads(client.encode(ASK.model_copy(update=changes)).body)
+
+
+def test_the_history_and_the_tools_may_have_any_name_and_depth():
+    plain = {"system": "Be brief.", "turns": [{"role": "user", "content": "Hello"}]}
+    assert nested_body() == {"input": plain}
+    tools, extra = (ToolSchema(name="add", parameters={}),), {"input": {"kit": {"mode": "any"}}}
+    kit = {"mode": "any", "functions": [{"name": "add"}]}
+    assert nested_body(tools=tools, extra_body=extra) == {"input": {**plain, "kit": kit}}
+
+
+@pytest.mark.parametrize("inner", [{"turns": []}, {"kit": {"functions": None}}])
+def test_extra_body_cannot_replace_the_history_or_the_tools(inner):
+    with pytest.raises(errors.ConfigurationError, match="extra_body cannot set input"):
+        nested_body(extra_body={"input": inner})
 
 
 def test_encode_and_decode_match_a_real_call_and_send_nothing(server):

@@ -100,7 +100,7 @@ class _AcceptedWork:
 
 
 class Exchange:
-    """One attempt's request and response. Only `interrupt` is for another thread.
+    """One attempt's request and response. It runs in a thread or task of its own.
 
     Attributes:
         heard_at: When the server last showed a sign of life, or else when the attempt began.
@@ -112,7 +112,7 @@ class Exchange:
         self._accepted = call.state(session, _AcceptedWork)
         self._sent: list[tuple[Mapping[str, str], object]] = []
         self._minted: list[str] = []
-        self._interrupted = self._has_renewed = False
+        self._interrupted = self._has_renewed = self._may_have_sent = False
         self.heard_at = time.monotonic()
 
     def secrets(self) -> Iterator[str]:
@@ -136,6 +136,13 @@ class Exchange:
         """Nobody waits for the response any longer."""
         self._interrupted = True
         self.transport.interrupt()
+
+    def timeout_error(self) -> ProviderTimeout:
+        """What took too long, once the exchange has been interrupted."""
+        if self._session.credentials is None or self._may_have_sent:
+            return timed_out()
+        message = "Getting the credentials took too long."
+        return ProviderTimeout(message, phase="connect", request_sent=False)
 
     async def send(self, request: HttpRequest) -> HttpResponse:
         """Send a request. Neither it nor its credentials follow a redirect to another origin."""
@@ -192,6 +199,7 @@ class Exchange:
     async def _transmit(self, request: HttpRequest, added: Mapping[str, str]) -> HttpResponse:
         if added:
             request = replace(request, headers={**request.headers, **added})
+        self._may_have_sent = True  # before the check, so that `interrupt` cannot miss a request
         self._stop_if_interrupted()
         try:
             response = await self.transport.send(request, self._timeouts(), self._on_bytes)

@@ -62,7 +62,7 @@ class ConverseCodec(Codec):
     """
 
     api = "converse"
-    tools_within = "toolConfig"
+    tools_field = "toolConfig.tools"
     # Converse also takes dots and colons, but Claude behind it does not.
     call_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
