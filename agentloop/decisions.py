@@ -57,13 +57,19 @@ def check_decisions(decisions: Mapping[str, object], transcript: Transcript) -> 
     states = {call.id: state for call, state in transcript.open_calls()}
     for call_id, decision in decisions.items():
         if call_id not in states:
-            waiting = ", ".join(states) or "none"
+            waiting = ", ".join(call.id for call in transcript.waiting_calls()) or "none"
             raise ConfigurationError(f"No call {call_id!r} is waiting (waiting: {waiting}).")
         if not isinstance(decision, Decision):
             raise ConfigurationError(
                 f"The decision on {call_id!r} must be True, False, Allow(), Deny() or Result()."
             )
-        if isinstance(decision, Result) and states[call_id].waits_for != "result":
+        needs_result = states[call_id].waits_for == "result"
+        if isinstance(decision, Result) and not needs_result:
             raise ConfigurationError(
                 f"The call {call_id!r} waits for no result. Only an external tool's call takes one."
+            )
+        if needs_result and (decision is True or isinstance(decision, Allow)):
+            raise ConfigurationError(
+                f"The call {call_id!r} is of an external tool, and needs no approval now. "
+                "Give it a Result(value), or deny it."
             )

@@ -8,7 +8,17 @@ from agentloop_sqlite import SQLiteStore
 from pydantic import BaseModel, field_validator
 from scenes import add, hook, pause, reply, results, saved
 
-from agentloop import Agent, Deny, LoopOptions, Result, SpendLimit, current_call, events, tool
+from agentloop import (
+    Agent,
+    Allow,
+    Deny,
+    LoopOptions,
+    Result,
+    SpendLimit,
+    current_call,
+    events,
+    tool,
+)
 from agentloop.client import Client
 from agentloop.errors import (
     ConfigurationError,
@@ -118,7 +128,7 @@ def test_an_external_tool_waits_for_its_result(mode):
     paused = pause(mode, agent)
     transcript = saved(paused.transcript)
     assert paused.calls[0].arguments == {"precision": 2}
-    assert pause(mode, agent, transcript, decisions={wanted.id: True}).calls == paused.calls
+    assert pause(mode, agent, transcript).calls == paused.calls
     mode.run(agent, transcript, decisions={wanted.id: Result({"city": "Oslo"})})
     assert results(transcript)[0].content == '{"CITY":"OSLO"}'
 
@@ -345,3 +355,31 @@ def test_a_refusal_that_reports_no_usage_does_not_end_a_limited_conversation(mod
     transcript = mode.run(agent).transcript
     transcript.add_user_message("Something else.")
     assert mode.run(agent, transcript).text == "Yes."
+
+
+@pytest.mark.parametrize("decision", [True, Allow()])
+def test_an_external_call_takes_no_approval_in_place_of_its_result(mode, decision):
+    asked = call("add", a=1, b=2)
+    agent = Agent([tool(add, external=True)], client=FakeClient(asked))
+    paused = pause(mode, agent)
+    assert "approval or a result" in str(paused)
+    with pytest.raises(ConfigurationError, match="Give it a Result"):
+        mode.run(agent, paused.transcript, decisions={asked.id: decision})
+
+
+def test_check_output_is_never_given_plain_data_in_place_of_its_type(mode):
+    def check(output):
+        checked.append(output)
+        return Deny("No.") if 3 in output else None
+
+    asked, checked = call("add", a=1, b=2), []
+    client = FakeClient(asked, '{"value": [3]}', '{"value": [4]}')
+    critic = hook(check_output=check)
+    agent = Agent([tool(add, needs_approval=True)], client=client, hooks=[critic])
+    transcript = pause(mode, agent, output_type=set[int]).transcript
+    with pytest.raises(ConfigurationError, match="same output_type"):
+        mode.run(agent, transcript, decisions={asked.id: True})
+    assert (results(transcript), checked) == ([], [])
+    mode.run(agent, transcript, decisions={asked.id: True}, output_type=set[int])
+    assert checked == [{3}, {4}]
+    assert transcript.messages[-2].text.startswith("That answer was not accepted: No.")

@@ -342,3 +342,19 @@ def test_handoffs_to_two_agents_of_one_name_are_refused():
     for name, tools in ("triage", [eu, us]), ("billing", [eu]):
         with pytest.raises(ConfigurationError, match="two agents named 'billing'"):
             base.replace(name=name, tools=tools)
+
+
+def test_a_bad_edit_of_a_sub_agents_call_leaves_the_conversation_waiting(mode, tmp_path):
+    paid, payment = [], call("pay", cents=3)
+    clerk = Agent([tool(pay, needs_approval=True)], client=FakeClient(payment), name="clerk")
+    with SQLiteStore(tmp_path / "a.db") as store:
+        client = FakeClient(call("clerk", task="t"))
+        lead = Agent([clerk.as_tool("Pays.")], client=client, deps=paid, store=store)
+        pause(mode, lead, conversation_id="c")
+        for decisions, problem in (
+            ({payment.id: Allow(arguments={"cents": "many"})}, "cannot be used"),
+            ({"other": True}, rf"\(waiting: {payment.id}\)"),
+        ):
+            with pytest.raises(ConfigurationError, match=problem):
+                mode.run(lead, Transcript(), conversation_id="c", decisions=decisions)
+            assert (store.info("c").status, paid) == ("awaiting_approval", [])

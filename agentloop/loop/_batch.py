@@ -75,11 +75,17 @@ class Batch:
             self._abandon()
             raise
         if run.transcript.pending_tool_calls():
-            if waiting := run.transcript.waiting_calls():
-                names = ", ".join(f"{call.tool_name} ({call.id})" for call in waiting)
-                raise ApprovalRequired(f"These calls wait for approval: {names}.", tuple(waiting))
+            self._pause_if_any_waits()
             run.check_time()  # a sub-agent met one of our limits
             run.ledger.check()
+
+    def _pause_if_any_waits(self) -> None:
+        transcript = self._run.transcript
+        if waiting := transcript.waiting_calls():
+            names = ", ".join(f"{call.tool_name} ({call.id})" for call in waiting)
+            any_external = any(state.waits_for == "result" for _, state in transcript.open_calls())
+            wanted = "approval or a result" if any_external else "approval"
+            raise ApprovalRequired(f"These calls wait for {wanted}: {names}.", tuple(waiting))
 
     async def _review(self, calls: list[ToolCallPart]) -> deque[Cleared]:
         """Answer the calls that cannot run. While any waits, only those decided on are ready."""
@@ -118,7 +124,8 @@ class Batch:
         if tool.handoff:
             return self._hand_off(call, tool.handoff)
         try:
-            run.record(ToolStart(call_id=call.id))
+            if call.id not in self._started_earlier:
+                run.record(ToolStart(call_id=call.id))
             await run.runtime.save()
             run.check_time()
         except BaseException:

@@ -3,9 +3,9 @@
 from typing import Any, cast
 
 from agentloop.decisions import Deny
-from agentloop.errors import Blocked
+from agentloop.errors import Blocked, ConfigurationError
 from agentloop.events import MessageRead
-from agentloop.hooks import BeforePrompt
+from agentloop.hooks import BeforePrompt, CheckOutput
 from agentloop.loop._run import Run
 from agentloop.record import Json
 from agentloop.tools import saved_output_spec
@@ -65,6 +65,11 @@ def remember_output(run: Run, has_new_prompt: bool) -> None:
         if wanted != saved:
             run.record(Note(key=OUTPUT_NOTE, value=cast(Json | None, wanted)))
     elif saved and all(last.role == "user" or last.tool_calls for last in transcript.messages[-1:]):
+        if CheckOutput.hook in run.runtime.hook_names:
+            raise ConfigurationError(
+                "This prompt was given an output_type, and a check_output hook expects its answer "
+                "as one. Go on with the same output_type."
+            )
         run.output = saved_output_spec(saved["schema"], saved["wrapped"])
 
 

@@ -101,6 +101,10 @@ class Runtime(Protocol):
         The methods below then act for that agent: with its client, tools and hooks.
         """
 
+    @property
+    def hook_names(self) -> Collection[str]:
+        """The hooks that have an implementation, for the agent that has the conversation."""
+
     async def decide(self, question: Question[Answer]) -> Answer:
         """Ask the deciding hooks."""
 
@@ -125,10 +129,6 @@ class Runtime(Protocol):
 
 class DrivenRuntime(Runtime, Protocol):
     """An agent's own runtime, as `Agent.begin_run` gives it to a loop that runs elsewhere."""
-
-    @property
-    def hook_names(self) -> Collection[str]:
-        """The hooks that have an implementation, for the agent of the last `plan`."""
 
     def set_deadline(self, deadline: float) -> None:
         """Move the deadline, to follow the loop's clock."""

@@ -13,9 +13,10 @@ from agentloop.loop._run import Run
 from agentloop.loop._turn import Turn
 from agentloop.provider import StopReason
 from agentloop.summary import ConversationStatus as Status
-from agentloop.tools import CORRECTION
+from agentloop.tools import CORRECTION, OutputSpec
 from agentloop.transcript import Message, Retraction, TextPart
 
+NOT_ACCEPTED = "That answer was not accepted:"
 INTERRUPTED = "Your last reply was interrupted. Give it again, in full."
 
 _ENDINGS = {StopReason.REFUSAL: Status.REFUSED, StopReason.MAX_TOKENS: Status.TRUNCATED}
@@ -110,16 +111,22 @@ class Stepper:
             problem = OutputInvalid(f"The run has no output, because it ended as {status}.")
             return Ending(status, problem)
         else:
-            plan = await self._plan_of_last_reply()
-            try:
-                output = run.output.parse(answer)
-                if denial := await run.runtime.decide(CheckOutput(output)):
-                    run.check_time()
-                    raise OutputInvalid(denial.explanation)
-                return Ending(status, output)
-            except OutputInvalid as problem:
-                self._send_back(problem, plan.options.output_corrections)
+            return await self._check_typed(answer, run.output)
         return None
+
+    async def _check_typed(self, answer: Message, spec: OutputSpec) -> Ending | None:
+        run = self._run
+        allowed = (await self._plan_of_last_reply()).options.output_corrections
+        try:
+            output = spec.parse(answer)
+        except OutputInvalid as problem:
+            self._send_back(CORRECTION, str(problem), allowed)
+            return None
+        if denial := await run.runtime.decide(CheckOutput(output)):
+            run.check_time()
+            self._send_back(NOT_ACCEPTED, denial.explanation, allowed)
+            return None
+        return Ending(Status.COMPLETED, output)
 
     async def _has_more_room(self) -> bool:
         """Whether an earlier run's truncated answer had a smaller allowance than ours."""
@@ -128,12 +135,12 @@ class Stepper:
         offer, plan = self._run.transcript.offer, await self._plan_of_last_reply()
         return (plan.template.max_tokens or 0) > ((offer and offer.max_tokens) or 0)
 
-    def _send_back(self, problem: OutputInvalid, corrections_allowed: int) -> None:
+    def _send_back(self, opening: str, problem: str, corrections_allowed: int) -> None:
         run = self._run
         if self._turn:
             self._turn.take_back()
         # Recorded even when we give up, so that a resume asks the model again.
-        run.record(_our_words(f"{CORRECTION} {problem}\nSend the corrected JSON only."))
+        run.record(_our_words(f"{opening} {problem}\nSend the corrected JSON only."))
         run.tally.corrections += 1
         if run.tally.corrections > corrections_allowed:
             raise OutputInvalid(f"The model's answer still does not fit: {problem}") from None

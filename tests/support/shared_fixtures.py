@@ -1,5 +1,6 @@
 """Fixtures for the tests of the core and of every plugin."""
 
+import gc
 import os
 import signal
 import time
@@ -20,6 +21,11 @@ def pytest_configure():
     """A shell's background job ignores these signals, and so would the programs that we start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    """Going over thousands of tests, the collector would pause for longer than some deadlines."""
+    gc.freeze()
 
 
 @pytest.fixture(

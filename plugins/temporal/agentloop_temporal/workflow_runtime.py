@@ -238,7 +238,7 @@ class WorkflowRuntime:
     async def notify(self, news: Sequence[events.Event]) -> None:
         """Queue the events. They travel with the next step, or alone if the loop waits first."""
         for event in news:
-            watched = WATCHERS.get(type(event)) in self._dispatcher.assignment.plan.hooks
+            watched = WATCHERS.get(type(event)) in self.hook_names
             if watched and type(event) not in self._unspoken:
                 self._dispatcher.events.append(logs.write_event(event))
 
@@ -260,6 +260,10 @@ class WorkflowRuntime:
         result = await self._step("plan", Task(agent=agent))
         self._dispatcher.findings = result.findings or Findings()
 
+    @property
+    def hook_names(self) -> Collection[str]:
+        return self._dispatcher.assignment.plan.hooks
+
     async def decide(self, question: Question[Answer]) -> Answer:
         if question.hook == BeforePrompt.hook:  # all that is in the transcript has passed already
             return await question.ask([])
@@ -276,7 +280,7 @@ class WorkflowRuntime:
         return self._crowded(all(job.done for job in self.run.lingering))
 
     async def _ask_hooks(self, question: Question[Answer]) -> Answer:
-        if question.hook not in self._dispatcher.assignment.plan.hooks:
+        if question.hook not in self.hook_names:
             return await question.ask([])
         task = Task(input=self._dispatcher.input(write_question(question)))
         return cast(Answer, self._answer_in(await self._step(question.hook, task), question))
