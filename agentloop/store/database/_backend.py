@@ -29,6 +29,7 @@ class Query(NamedTuple):
 
     limit: int
     id: str | None = None
+    id_prefix: str | None = None
     correlation_id: str | None = None
     status: str | None = None
     before: int | None = None

@@ -68,6 +68,7 @@ class DatabaseStore:
         self,
         *,
         correlation_id: str | None = None,
+        id_prefix: str | None = None,
         status: str | None = None,
         limit: int = 100,
         before: ConversationInfo | None = None,
@@ -77,7 +78,13 @@ class DatabaseStore:
             raise ConfigurationError(f"{status!r} is no status. They are: {', '.join(STATUSES)}.")
         if limit < 1:
             raise ConfigurationError(f"limit must be at least 1, not {limit}.")
-        query = Query(limit, None, correlation_id, status, before.number if before else None)
+        query = Query(
+            limit=limit,
+            id_prefix=id_prefix,
+            correlation_id=correlation_id,
+            status=status,
+            before=before.number if before else None,
+        )
         return self._backend.conversations(query)
 
     def delete(self, conversation_id: str) -> None:

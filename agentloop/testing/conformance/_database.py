@@ -129,6 +129,33 @@ class DatabaseStoreConformance(StoreConformance):
         with pytest.raises(ConfigurationError, match="completed"):
             store.conversations(status="done")
 
+    def test_a_listing_filters_by_the_beginning_of_the_id(self, store: "DatabaseStore") -> None:
+        """No character of the prefix is a wildcard, and case counts."""
+        names = ["a", "a%", "a_1", "A_2", "ab", "a\U0010ffff", "b", f"{AWKWARD_TEXT}."]
+        for name in names:
+            _say_hello(store, name)
+        for prefix in "", "a", "a%", "a_", "c", AWKWARD_TEXT:
+            expected = [name for name in reversed(names) if name.startswith(prefix)]
+            assert _ids(store.conversations(id_prefix=prefix)) == expected
+
+    def test_after_a_handoff_a_listing_names_the_model_that_answers(
+        self, store: "DatabaseStore"
+    ) -> None:
+        """The agent stays the one to run, and a sub-agent's model does not count."""
+        listed: list[str] = []
+        look = tool(lambda: listed.append(store.info("c").model), name="look")
+        clerk = Agent(client=FakeClient("Found.", model="tiny"), name="clerk")
+        replies = call("clerk", task="Find."), call("look"), "Paid.", AuthError("No.")
+        client = FakeClient(*replies, model="large")
+        billing = Agent([clerk.as_tool("Finds."), look], client=client, name="billing")
+        tools = [billing.as_handoff("Invoices.")]
+        triage = Agent(tools, client=FakeClient(call("billing")), store=store, name="triage")
+        triage.run("Hello", conversation_id="c")
+        with pytest.raises(AuthError):
+            triage.run("Again", conversation_id="c")
+        info = store.info("c")
+        assert (listed, info.model, info.agent_name) == (["large"], "large", "triage")
+
     def test_pages_skip_nothing_while_conversations_are_deleted(
         self, store: "DatabaseStore"
     ) -> None:

@@ -40,6 +40,7 @@ FROM {{schema}}.conversations WHERE length > 0
 """
 _FILTERS = {
     "id": "id = %(id)s",
+    "id_prefix": "starts_with(id, %(id_prefix)s)",
     "correlation_id": "correlation_id = %(correlation_id)s",
     "status": f"status = replace(%(status)s, 'interrupted', 'running') AND {_STATUS} = %(status)s",
     "before": "number < %(before)s",
@@ -105,8 +106,8 @@ class PostgresBackend:
 
     def conversations(self, query: Query) -> list[ConversationInfo]:
         """The newest first."""
-        escaped = {"id": to_column(query.id), "correlation_id": to_column(query.correlation_id)}
-        wanted = query._asdict() | escaped
+        wanted = query._asdict()
+        wanted |= {name: to_column(wanted[name]) for name in ("id", "id_prefix", "correlation_id")}
         filters = [text for name, text in _FILTERS.items() if wanted[name] is not None]
         listing = " AND ".join([_LIST, *filters]) + " ORDER BY number DESC LIMIT %(limit)s"
         return [_info(row) for row in self._run(listing, wanted)]

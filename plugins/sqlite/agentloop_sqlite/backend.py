@@ -12,6 +12,7 @@ from agentloop_sqlite.mailbox import SQLiteMailbox
 
 _FILTERS = {
     "id": "id = :id",
+    "id_prefix": "id >= :id_prefix AND id < :id_prefix || x'ff'",  # no UTF-8 has that byte
     "correlation_id": "correlation_id = :correlation_id",
     "status": "status = replace(:status, 'interrupted', 'running')",
     "before": "number < :before",
