@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import json
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -71,22 +70,35 @@ class Archive:
         digest = hashlib.sha256(json.dumps([self._agent_name, owner]).encode()).hexdigest()
         return f"web-{digest[:32]}-{chat_id}."
 
+    def newest_revision(self, owner: str, prefix: str) -> int:
+        """It is looked up and not counted up to, since earlier revisions may have been deleted."""
+        for info in self._listed(1, correlation_id=owner, id_prefix=prefix):
+            # The ids of the chat "a.1" also begin with the prefix of the chat "a".
+            if (revision := info.id.removeprefix(prefix)).isdecimal():
+                return int(revision)
+        return 0
+
     def chats_with(self, status: str) -> Iterator[tuple[ConversationInfo, str]]:
         """This agent's conversations that have this status, each with the id of its chat."""
-        page = self.store.conversations(status=status, limit=PAGE)
+        for info in self._listed(PAGE, status=status):
+            if (match := _CONVERSATION_ID.fullmatch(info.id)) and info.correlation_id:
+                if info.id.startswith(self.prefix(info.correlation_id, match["chat"])):
+                    yield info, match["chat"]
+
+    def _listed(self, first_page: int, **filters: str) -> Iterator[ConversationInfo]:
+        page = self.store.conversations(**filters, limit=first_page, before=None)
         while page:
-            for info in page:
-                if (match := _CONVERSATION_ID.fullmatch(info.id)) and info.correlation_id:
-                    if info.id.startswith(self.prefix(info.correlation_id, match["chat"])):
-                        yield info, match["chat"]
-            page = self.store.conversations(status=status, limit=PAGE, before=page[-1])
+            yield from page
+            page = self.store.conversations(**filters, limit=PAGE, before=page[-1])
 
     def status_of(self, info: ConversationInfo) -> str:
         """A run that a user stopped stays so. One that its server left is to be taken up."""
         if info.status != "cancelled":
             return info.status
-        errors = [summary.error_type for summary in self.store.summaries(info.id)[-1:]]
-        return STOPPED if errors == [RunCancelled.__name__] else UNFINISHED
+        # A request that was refused has left a later summary, and the status as it was.
+        summaries = self.store.summaries(info.id)
+        causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
+        return STOPPED if causes[-1:] == [RunCancelled.__name__] else UNFINISHED
 
 
 class Chat:
@@ -143,7 +155,7 @@ class Chat:
         """Read the newest revision."""
 
         def read_newest() -> tuple[int, str | None, list[Entry]]:
-            revision = self._newest_revision()
+            revision = self.archive.newest_revision(self.user.owner, self._prefix)
             after = self._entries_read if revision == self.revision else 0
             return revision, *self._read(f"{self._prefix}{revision}", after)
 
@@ -159,15 +171,6 @@ class Chat:
         id, after = self.conversation_id, self._entries_read
         status, entries = await self.archive.read(lambda: self._read(id, after))
         self._apply(status, entries)
-
-    def _newest_revision(self) -> int:
-        def is_unused(revision: int) -> bool:
-            return f"{self._prefix}{revision}" not in self.archive.store
-
-        bound = 1
-        while not is_unused(bound):
-            bound *= 2
-        return bisect_left(range(bound), True, lo=bound // 2 + 1, key=is_unused) - 1
 
     def _read(self, id: str, after: int) -> tuple[str | None, list[Entry]]:
         """The status first, so that a run that has ended comes with all its entries."""

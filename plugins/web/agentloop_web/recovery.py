@@ -5,11 +5,15 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 
+from agentloop.store import ConversationInfo
 from agentloop_web.chats import UNFINISHED, Archive, Chat, User
 from agentloop_web.runs import Runs, logger
 
 # However large the store grows, searching it takes at most one part in this many of the time.
 REST_PER_SEARCH = 20
+
+Found = tuple[ConversationInfo, str]
+"""An unfinished conversation, and the id of its chat."""
 
 
 class Recovery:
@@ -24,6 +28,7 @@ class Recovery:
     ) -> None:
         self._archive, self._runs, self._deps_for = archive, runs, deps_for
         self._passed_over: dict[str, datetime] = {}
+        self._times_found: dict[str, int] = {}
 
     async def repeat(self, seconds: float | None) -> None:
         """Search until cancelled. With None, only wait for that."""
@@ -37,11 +42,11 @@ class Recovery:
                 logger.exception("The search for unfinished chats failed.")
             # Capped, so that a wait for a database that was down does not put recovery off.
             rest = min(REST_PER_SEARCH * (time.monotonic() - began), 12 * seconds)
-            for each in found:
-                await self._take_up(*each)
+            for info, chat_id in self._due(found):
+                await self._take_up(info, chat_id)
             await asyncio.sleep(max(seconds, rest))
 
-    def _search(self) -> list[tuple[str, datetime, str, str]]:
+    def _search(self) -> list[Found]:
         archive, found, passed_over = self._archive, [], {}
         for status in ("interrupted", "cancelled"):
             for info, chat_id in archive.chats_with(status):
@@ -49,18 +54,28 @@ class Recovery:
                 if is_known or archive.status_of(info) != UNFINISHED:
                     passed_over[info.id] = info.updated_at
                 else:
-                    found.append((info.id, info.updated_at, info.correlation_id or "", chat_id))
+                    found.append((info, chat_id))
         self._passed_over = passed_over
         return found
 
-    async def _take_up(self, id: str, updated_at: datetime, owner: str, chat_id: str) -> None:
+    def _due(self, found: list[Found]) -> list[Found]:
+        """A chat that stays unfinished is tried in the 1st, 2nd, 4th, 8th... search that finds it.
+
+        Its agent or its owner may be gone for good, and each try logs and stores its failure.
+        """
+        times = {info.id: self._times_found.get(info.id, 0) + 1 for info, _ in found}
+        self._times_found = times
+        return [(info, chat_id) for info, chat_id in found if times[info.id].bit_count() == 1]
+
+    async def _take_up(self, info: ConversationInfo, chat_id: str) -> None:
+        id, owner = info.id, info.correlation_id or ""
         try:
             deps = await self._deps_for(owner) if self._deps_for else None
             chat = Chat(self._archive, User(owner, deps), chat_id)
             await chat.find()
             had_deps = any(prompt.metadata.get("has_deps") for prompt in chat.prompts())
             if chat.conversation_id != id or (had_deps and not self._deps_for):
-                self._passed_over[id] = updated_at
+                self._passed_over[id] = info.updated_at
             elif chat.status == UNFINISHED:
                 await self._runs.take_up(chat)
         except Exception:

@@ -55,8 +55,7 @@ class LiveRun:
         """Take in one event."""
         scene = self.scene
         is_sub_agents = isinstance(event, events.SubAgentEvent)
-        while isinstance(event, events.SubAgentEvent):
-            event = event.event
+        event = _innermost(event)
         if isinstance(event, events.ToolStarted):
             scene.starting_calls.add(event.call.id)
         if is_sub_agents and not isinstance(event, events.ToolProgress):
@@ -121,7 +120,7 @@ class Runs:
     """Starts one agent's runs, lets streams watch any run, and hands its own over at shutdown."""
 
     def __init__(self, agent: Agent) -> None:
-        self.agent = agent
+        self.agent, self._sub_agent_tools = agent, _sub_agent_tools(agent)
         self._live: dict[str, LiveRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.is_closing = False
@@ -214,7 +213,15 @@ class Runs:
                 if _is_between_steps(event, stream.transcript):
                     if self.is_closing or not chat.may_answer(stream.transcript):
                         return
+                elif self.is_closing and self._is_between_sub_agent_steps(event, stream.transcript):
+                    return
         run.end(stream.result.summary.status)
+
+    def _is_between_sub_agent_steps(self, event: events.Event, transcript: Transcript) -> bool:
+        """A sub-agent is about to call its model, and all calls at work can go on elsewhere."""
+        if not isinstance(_innermost(event), events.RequestPrepared):
+            return False
+        return _started_tools(transcript) <= self._sub_agent_tools
 
     def _fail(self, id: str, run: LiveRun, error: Exception) -> None:
         has_begun = self._live.get(id) is run and not isinstance(error, StoreError)
@@ -269,6 +276,32 @@ class Runs:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def _innermost(event: events.Event) -> events.Event:
+    while isinstance(event, events.SubAgentEvent):
+        event = event.event
+    return event
+
+
+def _sub_agent_tools(agent: Agent) -> set[str]:
+    """The names that stand for a sub-agent, and for no other tool, in all of an agent's team."""
+    tools: list[Any] = list(agent.plan.tools.values())
+    for tool in tools:
+        if member := tool.sub_agent or tool.hands_to:
+            tools += [each for each in member.plan.tools.values() if each not in tools]
+    others = {tool.name for tool in tools if not tool.delegates}
+    return {tool.name for tool in tools} - others
+
+
+def _started_tools(transcript: Transcript) -> set[str]:
+    """The names of the tools that are at work, in the run or in its sub-agents."""
+    names = set()
+    for call in transcript.pending_tool_calls():
+        if call.id in transcript.started_calls:
+            names.add(call.tool_name)
+            names.update(*map(_started_tools, transcript.sub_agents.get(call.id, ())))
+    return names
 
 
 def _has_reply(transcript: Transcript, prompt_id: str | None) -> bool:

@@ -114,6 +114,26 @@ async def test_a_shutdown_cuts_no_tool_short_to_leave_before_the_next(serving, s
     assert [result.is_error for result in results] == [False] * len(effects(tmp_path))
 
 
+@pytest.mark.parametrize("is_handed_off", [False, True])
+async def test_a_shutdown_leaves_a_sub_agent_between_its_steps(
+    serving, store, tmp_path, is_handed_off
+):
+    first, second = calling("pack", item="a", wait="g"), calling("pack", item="b")
+    replies = [[calling("clerk", task=script([first], [{"gate": "h"}, second], ["."]))], ["Done."]]
+    agent = shop_agent(tmp_path, store)
+    if is_handed_off:
+        agent = agent.replace(name="triage", tools=[agent.as_handoff("Packs.")])
+        replies.insert(0, [calling("shop")])
+    async with serving(agent, shutdown_seconds=600) as browser:
+        (await browser.begin(script(*replies), "g")).cancel()
+        (tmp_path / "g").touch()
+    (tmp_path / "h").touch()
+    async with serving(agent) as browser:
+        response = await browser.get("/ai-sdk/chat/stream")
+    assert (browser.said(response), "error" in response.text) == ("Done.", False)
+    assert effects(tmp_path) == ["pack a for Ada", "pack b for Ada"]
+
+
 async def test_a_server_that_shuts_down_tells_its_streams(serving):
     async with serving() as browser:
         running = await browser.begin(SLOW, "g")
@@ -161,6 +181,54 @@ async def test_a_stop_holds_for_a_run_that_no_server_has(serving, store, tmp_pat
         response = await browser.get("/ai-sdk/chat/stream")
     assert browser.chunks(response)[-1]["finishReason"] == "interrupted"
     assert store.summaries(store.conversations()[0].id)[-1].iterations == 0
+
+
+async def test_a_message_that_is_refused_does_not_undo_a_stop(browser, tmp_path):
+    running = await browser.begin(script([{"gate": "g"}, calling("pack", item="a")], ["."]), "g")
+    await browser.stop()
+    await running
+    (tmp_path / "g").touch()
+    assert (await browser.send("forbidden", id="m2")).status_code == 422
+    response = await browser.get("/ai-sdk/chat/stream")
+    assert browser.chunks(response)[-1]["finishReason"] == "interrupted"
+    assert not effects(tmp_path)
+
+
+async def test_a_chat_that_cannot_be_resumed_is_tried_ever_more_rarely(serving, store, monkeypatch):
+    await leave_unfinished(serving)
+    await until(lambda: store.conversations(status="cancelled"))
+    searches, tries, conversations = [], [], store.conversations
+
+    def counting(**filters):
+        if filters.get("status") == "interrupted":
+            searches.append(filters)
+        return conversations(**filters)
+
+    async def deps_for(owner):
+        tries.append(len(searches))
+        raise LookupError(owner)
+
+    monkeypatch.setattr(store, "conversations", counting)
+    async with serving(deps_for=deps_for, recovery_seconds=0.001):
+        await until(lambda: len(tries) >= 4)
+    assert tries[:4] == [1, 2, 4, 8]
+
+
+@pytest.mark.parametrize("deleted", [(0, 1, 2), (1,), (2,)])
+async def test_a_chat_outlives_its_earlier_revisions(browser, store, deleted):
+    for words in "abcd":
+        await browser.send(words, messageId="m1")
+    oldest_first = store.conversations()[::-1]
+    for revision in deleted:
+        store.delete(oldest_first[revision].id)
+    assert await browser.texts() == ["d", "Re: d"]
+
+
+async def test_a_chat_whose_id_begins_with_anothers_is_apart(browser):
+    for chat in "chat", "chat.1":
+        message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": chat}]}
+        await browser.post(message, id=chat)
+    assert await browser.texts() == ["chat", "Re: chat"]
 
 
 async def test_a_paused_turn_and_its_continuation_are_one_step(browser):
