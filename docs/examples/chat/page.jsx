@@ -14,11 +14,20 @@ const API = "/chat/ai-sdk";
 if (!location.hash) history.replaceState(null, "", `#${crypto.randomUUID()}`);
 const id = encodeURIComponent(location.hash.slice(1));
 
+// A refusal's body is {"error": "..."}, which the transport would show as raw JSON.
+async function request(...args) {
+  const response = await fetch(...args);
+  if (response.ok) return response;
+  const body = await response.json().catch(() => ({}));
+  throw new Error(body.error ?? `The server answered with ${response.status}.`);
+}
+
 const transport = new DefaultChatTransport({
   api: API,
-  // The server has the history, and reads only the last message.
+  fetch: request,
+  // The server has the history. It reads the last message, and any decisions in the one before.
   prepareSendMessagesRequest: ({ id, messages, trigger, messageId }) => ({
-    body: { id, messages: messages.slice(-1), trigger, messageId },
+    body: { id, messages: messages.slice(-2), trigger, messageId },
   }),
 });
 
@@ -96,6 +105,8 @@ function Part({ part, decide }) {
   );
 }
 
-fetch(`${API}/${id}/messages`)
+const root = createRoot(document.getElementById("chat"));
+request(`${API}/${id}/messages`)
   .then((response) => response.json())
-  .then((stored) => createRoot(document.getElementById("chat")).render(<Chat stored={stored} />));
+  .then((stored) => root.render(<Chat stored={stored} />))
+  .catch((error) => root.render(<p role="alert">{error.message}</p>));

@@ -53,6 +53,9 @@ try {
   await button("Regenerate").waitFor();
   assert.deepEqual(await shown(), before);
   assert.deepEqual([before.length, await page.locator("img").count(), errors], [4, 0, []]);
+
+  await page.goto(`${HERE}/?again#~not-an-id`);
+  await page.getByRole("alert").getByText(/^The id of a chat has/).waitFor();
 } finally {
   await browser.close();
 }
