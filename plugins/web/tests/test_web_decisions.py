@@ -238,3 +238,13 @@ async def test_ag_ui_tells_another_agents_call_while_it_runs(serving, store, tmp
         kinds = [each["type"] for each in await run_agui(browser, said(replies))]
     assert kinds.count("TOOL_CALL_END") == 2
     assert kinds[kinds.index("CUSTOM") - 1] == "TOOL_CALL_END"
+
+
+async def test_a_stream_that_begins_after_a_guards_edit_ends_with_the_edited_arguments(browser):
+    prompt = script([calling("refund", cents=5000)])
+    await browser.send(prompt)
+    message = {"id": "m1", "role": "user", "content": prompt}
+    body = {"threadId": "chat", "runId": "r", "messages": [message]}
+    response = await browser.client.post("/ag-ui", json=body, headers={"x-user": "ada"})
+    arguments = [c["delta"] for c in browser.chunks(response) if c["type"] == "TOOL_CALL_ARGS"]
+    assert arguments[-1] == '{"cents":1000}'

@@ -32,6 +32,7 @@ class AGUIWriter:
     ) -> None:
         self._server_tools = server_tools
         self._withheld: set[str] = set()
+        self._written_arguments: dict[str, Any] = {}
         self.output: list[str] = []
         self._thread_id, self._run_id, self._held = thread_id, run_id, list(held)
         self._reply_id, self._first_place = "", 0
@@ -99,6 +100,7 @@ class AGUIWriter:
         if block.id in self._withheld:
             return
         if block.kind == "call":
+            self._written_arguments[block.id] = block.arguments
             self._send(ag.ToolCallEndEvent(tool_call_id=block.id))
         elif block.kind == "text":
             self._send(ag.TextMessageEndEvent(message_id=self._reply_id))
@@ -115,14 +117,18 @@ class AGUIWriter:
         for block in still_open:
             self.close(block)
             self._withheld.discard(block.id)
+            self._written_arguments.pop(block.id, None)
         self._replace_history(messages_of(transcript, place), reorder=False)
 
     def show_call(self, call: Call, earlier: Call | None) -> None:
         owner = self._activate(call.agent)
         if call.agent and not earlier:
             self._withheld.add(call.id)
+        # The client has the arguments as the model wrote them. A guard may have edited them even
+        # before this stream first looked at the call.
+        shown = self._written_arguments.pop(call.id, (earlier or call).arguments)
         # A call that has ended has the model's own arguments again, which are no news.
-        is_edited = earlier and earlier.arguments != call.arguments and not call.has_ended
+        is_edited = shown != call.arguments and not call.has_ended
         if call.is_reviewed and (call.id in self._withheld or is_edited):
             self._withheld.discard(call.id)
             ids: dict[str, Any] = {"tool_call_id": call.id, "subagent_run_id": owner}
