@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -329,6 +330,11 @@ def test_a_miss_that_follows_a_sub_agents_miss_shows_that_one_too(path):
     assert '+  "system": "Be thorough."' in str(missed.value.__cause__)
 
 
+@dataclass
+class Book:
+    year: int
+
+
 class Film(BaseModel):
     year: int = Field(alias="releaseYear")
 
@@ -337,6 +343,7 @@ class Film(BaseModel):
     ("reply", "output_type", "expected"),
     [
         (Film(releaseYear=1927), Film, Film(releaseYear=1927)),
+        (Book(1927), Book, Book(1927)),
         ({"releaseYear": 1927}, Film, Film(releaseYear=1927)),
         ({"value": [Film(releaseYear=1927)]}, list[Film], [Film(releaseYear=1927)]),
     ],

@@ -105,6 +105,12 @@ def test_media_in_a_result_stays_media():
 def unresolved(price: Decimal): ...
 def opaque(fine: int, thing: Opaque): ...
 def variadic(*names: str): ...
+
+
+class Shop:
+    def stock(self, item: str): ...
+
+
 def generator():
     yield
 
@@ -116,6 +122,7 @@ def generator():
         ([opaque], "parameter 'thing'"),
         ([variadic], "parameter 'names'"),
         ([generator], "yields"),
+        ([Shop.stock], "take it from an instance"),
         ([lambda: 1], r"tool\(name="),
         ([add, add], "Two tools are named add"),
         ([web_search], r"pass web_search\(\)"),
@@ -223,3 +230,24 @@ def test_only_the_list_of_parameters_leaves_the_description(section):
     schema = tool(delete).schema
     assert schema.description.split() == ["Delete.", "Never", "call", "it", "twice."]
     assert schema.parameters["properties"]["a"]["description"].startswith("The first.")
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), "3"])
+def test_a_timeout_must_be_a_number_above_zero(seconds):
+    with pytest.raises(ConfigurationError, match="timeout_seconds above 0"):
+        tool(add, timeout_seconds=seconds)
+
+
+@pytest.mark.parametrize(
+    ("output_type", "advice"),
+    [
+        (add, "ends_run"),
+        (partial(add, 1), "ends_run"),
+        (tool(add), "ends_run"),
+        (Shop().stock, "ends_run"),
+        ([int, str], r"A \| B"),
+    ],
+)
+def test_an_output_type_must_be_a_type(output_type, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        Agent(client=FakeClient()).run_result("Hello", output_type=output_type)

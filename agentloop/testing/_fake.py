@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import is_dataclass
 from itertools import count
 from typing import Any
 
@@ -34,9 +35,10 @@ def call(tool_name: str, /, **arguments: Any) -> ToolCallPart:
 class FakeClient:
     """Gives its replies in order, and keeps what it was asked in `requests`.
 
-    A reply is text, a part such as `call("add", a=1, b=2)`, a list of those, a pydantic model or a
-    dict to send as JSON, a whole `ModelResponse`, an exception to raise, or a function from the
-    request to any of these. Unless given whole, it reports 10 input and 5 output tokens.
+    A reply is text, a part such as `call("add", a=1, b=2)`, a list of those, a whole
+    `ModelResponse`, an exception to raise, or a function from the request to any of these. A
+    pydantic model, a dataclass or a dict is sent as JSON. Unless a reply is given whole, it reports
+    10 input and 5 output tokens.
     """
 
     native_output = True
@@ -80,7 +82,7 @@ def _as_part(piece: Any) -> Any:
         return TextPart(text=piece)
     if isinstance(piece, Record):
         return piece
-    if isinstance(piece, BaseModel | dict):
+    if isinstance(piece, BaseModel | dict) or is_dataclass(piece):
         return TextPart(text=to_json(piece, by_alias=True).decode())
     raise TypeError(
         f"FakeClient cannot reply with {piece!r:.80}. Give it text, call(...), a pydantic model, "

@@ -1,9 +1,10 @@
 """Typed results: the schema that the model is given, and the check of its answer."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, create_model
@@ -16,6 +17,7 @@ from agentloop.tools._answers import find_answer
 from agentloop.tools._conversion import converted
 from agentloop.tools._descriptions import SchemaWriter
 from agentloop.tools._signatures import decoded
+from agentloop.tools._tool import Tool
 from agentloop.transcript import Message
 
 CORRECTION = "That answer does not fit the schema:"
@@ -50,6 +52,14 @@ def output_spec(output_type: Any, context: Any = None) -> OutputSpec:
     """The spec for a type that pydantic can validate, or for a JSON Schema given as a dict."""
     if isinstance(output_type, dict):
         return _from_schema(output_type)
+    if isinstance(output_type, list):
+        raise ConfigurationError("output_type cannot be a list. For a choice, write A | B.")
+    if inspect.isroutine(output_type) or isinstance(output_type, partial | Tool):
+        # pydantic would call it to validate, with no guard, and again on each resume.
+        raise ConfigurationError(
+            "output_type cannot be a function. To end a run on its value, make it a "
+            "tool(ends_run=True)."
+        )
     build = _from_type if isinstance(output_type, Hashable) else _from_type.__wrapped__
     try:
         return build(output_type)._replace(context=context)

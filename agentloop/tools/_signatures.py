@@ -16,6 +16,7 @@ from agentloop.tools._conversion import converted
 from agentloop.tools._descriptions import SchemaWriter
 
 MAX_LAYERS = 100
+_MISSING = inspect.Parameter.empty
 
 
 class Arguments(NamedTuple):
@@ -47,6 +48,8 @@ def from_signature(tool: str, function: Callable[..., Any], notes: dict[str, str
     """Describe and check the parameters of `function`, other than `deps`."""
     fixed = withheld(function)
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    if parameters and parameters[0].name == "self" and parameters[0].annotation is _MISSING:
+        raise ConfigurationError(f"The tool {tool} is a method: take it from an instance.")
     try:
         model, schema = _model(function, parameters, notes)
     except Exception:
@@ -115,7 +118,7 @@ def _model(
             raise TypeError(f"it is {parameter.kind.description}")
         note: Json = {"description": notes[parameter.name]} if parameter.name in notes else {}
         hint = resolve(function, parameter.annotation, include_extras=True)
-        default = ... if parameter.default is parameter.empty else parameter.default
+        default = ... if parameter.default is _MISSING else parameter.default
         fields[f"p{number}"] = (Annotated[hint, Field(alias=parameter.name, **note)], default)
     model = create_model(
         "Arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields
@@ -129,7 +132,7 @@ def _model(
 
 def resolve(function: Callable[..., Any], annotation: Any, *, include_extras: bool = False) -> Any:
     """One annotation of a function as a type. The function's others need not be importable."""
-    if annotation is inspect.Parameter.empty:
+    if annotation is _MISSING:
         return Any
     source, closure = layers(function)[-1], {}
     source = source if inspect.isroutine(source) else type(source).__call__

@@ -133,7 +133,8 @@ class Tool(Generic[P, R]):
             )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise ConfigurationError(f"The tool {self.name} yields: make it return its result.")
-        if self.timeout_seconds is not None and not self.timeout_seconds > 0:
+        seconds = self.timeout_seconds
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise ConfigurationError(f"The tool {self.name} needs a timeout_seconds above 0.")
         if not isinstance(self.needs_approval, bool):
             raise ConfigurationError(
