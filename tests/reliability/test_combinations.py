@@ -19,7 +19,7 @@ from .batches import batch_api
 from .world import CANARY, Answer, Crash, Script, World, decide, make_agent
 
 # With these, some calls are not in a batch, or a stopped run's batch is never gone back to.
-NOT_ALL_COLLECTED = {"fallback", "summariser", "limits"}
+NOT_ALL_COLLECTED = {"fallback", "summariser", "limits", "forks", "by hand"}
 
 
 class Straight:
@@ -29,18 +29,24 @@ class Straight:
         self.world, self.random, self.store = world, random, store
         self.agent, self.transcript = make_agent(self.world, store), Transcript()
         self.spent, self.seen, self.endings = 0, [], []
+        self.spent_before_fork = 0
 
     def converse(self):
         for task in self.world.script.prompts:
             leak = CANARY if self.world.has("content guards") else ""
-            self.endings.append(self.answer(f"Do task {task} {leak}"))
+            is_fork = self.world.has("forks") and task == "t1"
+            if is_fork:
+                self.spent_before_fork, self.transcript = self.spent, self.transcript.fork()
+                self.world.conversation_id = "fork"
+            self.endings.append(self.answer(f"Do task {task} {leak}", is_fork))
 
-    def answer(self, prompt):
-        decisions = None
+    def answer(self, prompt, is_fork):
+        decisions, self.crashed = None, False
         for _ in range(200):
             self.next_process()
-            start = Transcript() if self.store else self.transcript
-            if prompt and self.store:
+            is_stored = self.store and not (prompt and is_fork)
+            start = Transcript() if is_stored else self.transcript
+            if prompt and is_stored:
                 start = prompt
             elif prompt:
                 start.add_user_message(prompt)
@@ -53,18 +59,21 @@ class Straight:
                 continue
             except LoopBudgetExceeded as error:
                 return error.status
-            except (Crash, RunCancelled):
-                pass
+            except (Crash, RunCancelled) as error:
+                self.crashed = isinstance(error, Crash)
             waiting = {call.id for call in self.transcript.waiting_calls()}
             decisions = {key: value for key, value in (decisions or {}).items() if key in waiting}
         raise AssertionError("The conversation makes no progress.")
 
     def run(self, start, decisions):
         mode, agent = self.random.choice(MODES), self.agent
-        options = {"conversation_id": "c", "decisions": decisions}
+        options = {"conversation_id": self.world.conversation_id, "decisions": decisions}
         options["output_type"] = Answer if self.world.has("typed output") else None
+        crashed, self.crashed = self.crashed, False
         try:
-            if not (mode.streamed or self.world.has("steering")):
+            if crashed and self.can_recover():
+                outcome = self.recover(mode, options)
+            elif not (mode.streamed or self.world.has("steering")):
                 outcome = mode.run(agent, start, **options)
             elif mode.is_async:
                 self.world.stream = outcome = agent.astream(start, **options)
@@ -80,6 +89,20 @@ class Straight:
             self.spent += outcome.summary.spent.tokens
             self.transcript = outcome.transcript
         return getattr(outcome, "result", outcome) if outcome.summary.succeeded else None
+
+    def can_recover(self):
+        """A recovered run has no stream to steer it through."""
+        needs_stream = self.world.has("steering") and not self.world.has("through the store")
+        return self.store and self.world.has("recovery") and not needs_stream
+
+    def recover(self, mode, options):
+        if mode.is_async:
+            outcomes = asyncio.run(self.agent.arecover(lambda info: options))
+        else:
+            outcomes = self.agent.recover(lambda info: options)
+        if isinstance(outcome := outcomes[options["conversation_id"]], Exception):
+            raise outcome
+        return outcome
 
     async def read_async(self, stream):
         async with stream:
@@ -145,13 +168,13 @@ def attempt(kind, seed, folder):
     with ExitStack() as stack:
         path = folder / f"{kind.__name__}.db"
         store = stack.enter_context(SQLiteStore(path)) if "store" in script.features else None
-        world = World(script)
+        world = World(script, store=store)
         if world.has("batches"):
             world.client_for = stack.enter_context(batch_api())
         tried = kind(world, random, store)
         tried.converse()
         if store:
-            assert store.load("c") == tried.transcript
+            assert store.load(world.conversation_id) == tried.transcript
     return tried
 
 
@@ -166,7 +189,7 @@ def check(tried):
             assert (call_id[-1], cents) in (("0", 900), ("2", 5))
         assert name != "pay" or cents == 100
     assert CANARY not in repr([world.requests, tried.seen, tried.transcript.model_dump_json()])
-    assert tried.spent == tried.transcript.usage.total_tokens
+    assert tried.spent - tried.spent_before_fork == tried.transcript.usage.total_tokens
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,11 @@ FEATURES = {
     "read only": ["lookup"],
     "batches": [],
     "defer": ["search_tools", "search_tools", "rare"],
+    "checked output": [],
+    "forks": [],
+    "by hand": [],
+    "through the store": [],
+    "recovery": [],
 }
 REPEATABLE = {"lookup", "read", "steer"}
 DEFERRED = {"rare", "refund", "admin", "mine"}
@@ -68,6 +73,7 @@ DEFERRED = {"rare", "refund", "admin", "mine"}
 
 class Answer(BaseModel):
     calls: int
+    sure: bool
 
 
 class Crash(BaseException):
@@ -114,6 +120,8 @@ class World:
     unseen: dict[str, bool] = field(default_factory=dict)
     tokens: int = 0
     stream: object = None
+    store: object = None
+    conversation_id: str = "c"
     client_for = staticmethod(lambda model: model)
     # Called at each point at which a try may be interrupted.
     before_request = after_effect = staticmethod(lambda: None)
@@ -172,8 +180,9 @@ class Model:
             return [*leak, *self.calls(task, done + 1, rounds[done])]
         if request.output_schema is None:
             return [*leak, TextPart(text=f"Finished {task}.")]
-        is_corrected = request.messages[-1].generated
-        return [TextPart(text=json.dumps({"calls": done if is_corrected else "some"}))]
+        last = request.messages[-1]
+        answer = {"calls": done if last.generated else "some", "sure": "Be sure." in last.text}
+        return [TextPart(text=json.dumps(answer))]
 
     def calls(self, task, number, names):
         for place, name in enumerate(names):
@@ -214,7 +223,11 @@ def make_tools(world):
 
 def steer(world, call_id):
     leak = CANARY if world.has("content guards") else ""
-    world.stream.send(Message.from_prompt(f"Hurry. {leak}", id=f"about {call_id}"))
+    message = Message.from_prompt(f"Hurry. {leak}", id=f"about {call_id}")
+    if world.store and world.has("through the store"):
+        world.store.send(world.conversation_id, message)
+    else:
+        world.stream.send(message)
 
 
 class Policy:
@@ -250,6 +263,12 @@ class Redaction:
         return self.redacted(result)
 
 
+class Critic:
+    @hookimpl
+    def check_output(self, output):
+        return None if output.sure else Deny("Be sure.")
+
+
 class Gate:
     def __init__(self, world):
         self.world = world
@@ -257,6 +276,15 @@ class Gate:
     @hookimpl
     def prepare_request(self):
         self.world.before_request()
+
+
+def as_tool(agent, by_hand):
+    def helper(task: str, deps: str) -> str:
+        return agent.run(task, deps=deps)
+
+    if by_hand:
+        return tool(helper, idempotent=True, parallel_safe=False)
+    return agent.as_tool("Helps.", parallel_safe=False)
 
 
 def make_agent(world, store):
@@ -272,8 +300,10 @@ def make_agent(world, store):
     options = LoopOptions(parallel_tools=1 if world.has("serial") else 8)
     helper = Agent(tools, client=client, name="helper", hooks=hooks, loop_options=options)
     if world.has("sub-agents"):
-        tools = [*tools, helper.as_tool("Helps.", parallel_safe=False)]
+        tools = [*tools, as_tool(helper, by_hand=world.has("by hand"))]
     guards = [Policy(world), *([Redaction()] if world.has("content guards") else [])]
+    if world.has("checked output"):
+        guards.append(Critic())
     lead = helper.replace(
         tools=tools,
         name="lead",
