@@ -383,3 +383,16 @@ def test_check_output_is_never_given_plain_data_in_place_of_its_type(mode):
     mode.run(agent, transcript, decisions={asked.id: True}, output_type=set[int])
     assert checked == [{3}, {4}]
     assert transcript.messages[-2].text.startswith("That answer was not accepted: No.")
+
+
+def test_a_retried_prompt_gets_the_value_that_ended_its_run_and_no_later_answer(mode, tmp_path):
+    client = FakeClient(call("add", a=1, b=2), "Welcome.")
+    first = Message.from_prompt("Add.", id="first")
+    with SQLiteStore(tmp_path / "a.db") as store:
+        agent = Agent([tool(add, ends_run=True)], client=client, store=store)
+        answers = [mode.run(agent, each, conversation_id="c") for each in (first, "Thanks.", first)]
+    assert [(each.text, each.output) for each in answers] == [
+        ("3", 3),
+        ("Welcome.", None),
+        ("3", 3),
+    ]

@@ -41,7 +41,7 @@ class Stepper:
     async def until_done(self) -> Ending:
         """Take steps until there is an ending, and no message is unread."""
         run = self._run
-        if (earlier := self._earlier_ending()) and await run.runtime.close_inbox():
+        if (earlier := await self._earlier_ending()) and await run.runtime.close_inbox():
             return earlier
         try:
             while True:
@@ -56,14 +56,17 @@ class Stepper:
                 self._turn.early.keep_only([])
             raise
 
-    def _earlier_ending(self) -> Ending | None:
+    async def _earlier_ending(self) -> Ending | None:
         """The answer that a retried prompt got, if the conversation has gone on since."""
         run = self._run
         since = dropwhile(lambda each: each.id != run.retried, run.transcript.messages)
-        for answer, following in pairwise(since if run.retried else ()):
-            if answer.role == "assistant" and following.written_by_user:
-                status = _ENDINGS.get(answer.stop_reason or StopReason.END_TURN, Status.COMPLETED)
-                return Ending(status, run.output and run.output.parse(answer), answer.text)
+        for last, following in pairwise(since if run.retried else ()):
+            if not following.written_by_user or last.interrupted:
+                continue
+            if last.role == "assistant":
+                return Ending(_status_of(last), run.output and run.output.parse(last), last.text)
+            if ending := await self._ended_by_tool(last):
+                return ending
         return None
 
     async def _step(self) -> Ending | None:
@@ -100,7 +103,7 @@ class Stepper:
     async def _conclude(self, answer: Message) -> Ending | None:
         """The ending for a final answer, or None if the model is to be asked again."""
         run = self._run
-        status = _ENDINGS.get(answer.stop_reason or StopReason.END_TURN, Status.COMPLETED)
+        status = _status_of(answer)
         if answer.interrupted:
             run.record(_our_words(INTERRUPTED))
         elif status is Status.TRUNCATED and await self._has_more_room():
@@ -144,6 +147,10 @@ class Stepper:
         run.tally.corrections += 1
         if run.tally.corrections > corrections_allowed:
             raise OutputInvalid(f"The model's answer still does not fit: {problem}") from None
+
+
+def _status_of(answer: Message) -> Status:
+    return _ENDINGS.get(answer.stop_reason or StopReason.END_TURN, Status.COMPLETED)
 
 
 def _our_words(text: str) -> Message:
