@@ -83,7 +83,7 @@ class Compaction:
             return shortened
         if self._summariser and cut.dropped > before.dropped:
             return _summarised(self._summariser, request, before, cut, notes)
-        return _keep(request, before, cut, notes)
+        return _save_cut(request, before, cut, notes)
 
     @hookimpl
     def recover(self, request: ModelRequest, error: ProviderError, notes: Json) -> bool:
@@ -105,8 +105,10 @@ class Compaction:
         last = max(starts, default=1)
         if starts and messages[-1].written_by_user and not messages[last].tool_calls:
             last = len(messages)
-        for n in range(max(cut.cleared, cut.dropped), 0 if self._summariser else last):
-            if excess > 0:
+        if not self._summariser:  # which needs the results, to summarise them
+            for n in range(max(cut.cleared, cut.dropped), last):
+                if excess <= 0:
+                    break
                 excess -= message_tokens(messages[n]) - message_tokens(_cleared(messages[n]))
                 cut = cut._replace(cleared=n + 1)
         for end in [n for n in starts if cut.dropped < n < last] + [last]:
@@ -138,18 +140,18 @@ def _limits(cut: _Cut) -> dict[int, int]:
 
 def _saved_cut(notes: Json, messages: Sequence[Message]) -> _Cut:
     if saved := notes.get(COMPACTION_NOTE):
-        if saved["proof"] == _proof(messages, cut := _Cut(**saved["cut"])):
+        if saved["proof"] == _checksums(messages, cut := _Cut(**saved["cut"])):
             return cut
         del notes[COMPACTION_NOTE]  # the history was forked or edited
     return _Cut()
 
 
-def _keep(request: ModelRequest, before: _Cut, cut: _Cut, notes: Json) -> ModelRequest:
+def _save_cut(request: ModelRequest, before: _Cut, cut: _Cut, notes: Json) -> ModelRequest:
     tokens_before = request_tokens(_shortened(request, before))
     shortened = _shortened(request, cut)
     notes[COMPACTION_NOTE] = {
         "cut": cut._asdict() | {"longest": list(cut.longest)},
-        "proof": _proof(request.messages, cut),
+        "proof": _checksums(request.messages, cut),
         "messages": len(request.messages),
         "tokens": [tokens_before, request_tokens(shortened)],
     }
@@ -173,26 +175,28 @@ def _tokens_per_guess(request: ModelRequest, size: int, transcript: Transcript) 
 async def _summarised(
     summariser: Agent, request: ModelRequest, before: _Cut, cut: _Cut, notes: Json
 ) -> ModelRequest:
-    going = request.model_copy(update={"messages": request.messages[: cut.dropped]})
-    story = [
-        f"{m.role}: {_told(part)}" for m in _shortened(going, before).messages for part in m.content
+    dropped = request.model_copy(update={"messages": request.messages[: cut.dropped]})
+    lines = [
+        f"{m.role}: {_as_text(part)}"
+        for m in _shortened(dropped, before).messages
+        for part in m.content
     ]
-    summary = await _summary_of("\n".join(story), summariser)
+    summary = await _summary_of("\n".join(lines), summariser)
     note = f"[Earlier exchanges were replaced by this summary.]\n{summary}"
-    return _keep(request, before, cut._replace(note=note), notes)
+    return _save_cut(request, before, cut._replace(note=note), notes)
 
 
-async def _summary_of(story: str, summariser: Agent) -> str:
+async def _summary_of(text: str, summariser: Agent) -> str:
     try:
-        return await summariser.arun(f"{SUMMARISE}\n\n{story}")
+        return await summariser.arun(f"{SUMMARISE}\n\n{text}")
     except ContextLengthExceeded:
-        if (middle := len(story) // 2) < MIN_CUT:
+        if (middle := len(text) // 2) < MIN_CUT:
             raise
-    halves = story[:middle], story[middle:]
+    halves = text[:middle], text[middle:]
     return "\n".join([await _summary_of(half, summariser) for half in halves])
 
 
-def _proof(messages: Sequence[Message], cut: _Cut) -> list[int]:
+def _checksums(messages: Sequence[Message], cut: _Cut) -> list[int]:
     """Tells whether a history is still the one that a cut was made in."""
     ends = 1, cut.dropped, cut.cleared, *(place + 1 for place in _limits(cut))
     return [
@@ -237,7 +241,7 @@ def _latest_task(messages: Sequence[Message]) -> list[Part]:
 
 
 @once_per_message
-def _last_head(first: Message) -> list[tuple[object, tuple[Message, ...]]]:
+def _head_cache(first: Message) -> list[tuple[object, tuple[Message, ...]]]:
     """For the conversation that begins so: what was last shortened, and the result."""
     return []
 
@@ -246,7 +250,7 @@ def _shortened(request: ModelRequest, cut: _Cut) -> ModelRequest:
     """While a cut holds, it gives the very same messages, so that none is encoded again."""
     if cut == _Cut():
         return request
-    messages, last = request.messages, _last_head(request.messages[0])
+    messages, last = request.messages, _head_cache(request.messages[0])
     end = max(cut.dropped, cut.cleared, *(place + 1 for place in _limits(cut)))
     source = cut.dropped, cut.cleared, cut.note, _limits(cut), messages[1:end]
     head = next((head for known, head in last if known == source), None)
@@ -266,7 +270,7 @@ def _opening(messages: Sequence[Message], cut: _Cut) -> list[Message]:
     return [Message(role="user", content=content, generated=True)]
 
 
-def _told(part: Part) -> str:
+def _as_text(part: Part) -> str:
     if part.type == "tool_call":
         return f"calls {part.tool_name} {json.dumps(part.arguments, ensure_ascii=False)}"
     if part.type == "tool_result":

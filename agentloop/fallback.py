@@ -13,7 +13,7 @@ from agentloop.transcript import MediaPart
 
 
 @dataclass
-class _Takers:
+class _AbleClients:
     """The clients that take these files. A run asks again only when its files change."""
 
     files: list[MediaPart] = field(default_factory=list)
@@ -33,17 +33,18 @@ class Fallback(Wrapper):
         """Ask each client until one answers."""
         able = self._able_clients(request, call)
         clients = sorted(able, key=lambda client: not client.has_outstanding(call))
-        turns = pairwise(clients)
+        pairs = pairwise(clients)
 
         def attempt(client: Client) -> Steps:
             return client.ask(request, call if client is clients[-1] else call.leaving_time())
 
         def policy(error: ProviderError) -> Retry | None:
-            for failed, following in turns:
-                kind = type(error).__name__
-                logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
-                return Retry(partial(attempt, following), 0.0)
-            return None
+            if (pair := next(pairs, None)) is None:
+                return None
+            failed, following = pair
+            kind = type(error).__name__
+            logger.warning("%s failed with %s: trying %s.", failed.name, kind, following.name)
+            return Retry(partial(attempt, following), 0.0)
 
         return attempts(attempt(clients[0]), policy, call)
 
@@ -56,13 +57,13 @@ class Fallback(Wrapper):
             for part in message.content
             if isinstance(part, MediaPart)
         ]
-        known = call.state(self, _Takers)
+        known = call.state(self, _AbleClients)
         if len(files) != len(known.files) or not all(map(is_, files, known.files)):
-            known.files, known.clients = files, [c for c in self.clients if _takes(c, request)]
+            known.files, known.clients = files, [c for c in self.clients if _can_encode(c, request)]
         return known.clients or self.clients
 
 
-def _takes(client: Client, request: ModelRequest) -> bool:
+def _can_encode(client: Client, request: ModelRequest) -> bool:
     """Only a client that can `encode` a request without sending it can tell beforehand."""
     for member in client.members():
         try:

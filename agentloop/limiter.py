@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
 from contextlib import aclosing
 from copy import copy
 from functools import cache
@@ -12,7 +13,7 @@ from threading import RLock, get_ident
 
 from agentloop._tokens import request_tokens
 from agentloop.client import Call, Client, Steps, Wrapper, as_client
-from agentloop.errors import ConfigurationError, ProviderTimeout, RateLimited
+from agentloop.errors import ConfigurationError, ProviderError, ProviderTimeout, RateLimited
 from agentloop.provider import LLMClient, ModelRequest, ModelResponse
 from agentloop.retry import MAX_RETRY_AFTER_SECONDS
 from agentloop.waiting import Waiter
@@ -38,11 +39,8 @@ class _Queue:
     """The attempts of one process."""
 
     def __init__(self, concurrent: float, requests: float, tokens: float) -> None:
-        self._concurrent, self._requests_allowed, self._tokens_allowed = (
-            concurrent,
-            requests,
-            tokens,
-        )
+        self._concurrent = concurrent
+        self._requests_allowed, self._tokens_allowed = requests, tokens
         self._lock = RLock()  # the garbage collector may end a dropped stream while we hold it
         self._waiting: OrderedDict[_Ticket, None] = OrderedDict()
         self._running: set[_Ticket] = set()
@@ -51,7 +49,7 @@ class _Queue:
         # These block a thread that has other attempts. Waiting for those would be a deadlock.
         self._overtaking: set[_Ticket] = set()
         self._tokens = self._changes = 0
-        self.paused_until = 0.0
+        self._paused_until = 0.0
 
     async def wait_for_turn(self, ticket: _Ticket, deadline: float) -> bool:
         """False if the deadline came first."""
@@ -83,8 +81,8 @@ class _Queue:
             self._tokens -= expired.tokens
         if not self._is_next(ticket):
             return math.inf
-        if now < self.paused_until:
-            return self.paused_until
+        if now < self._paused_until:
+            return self._paused_until
         # A request larger than the whole allowance goes alone, or it would never go.
         too_many_tokens = self._tokens + ticket.tokens > self._tokens_allowed
         if recent and (too_many_tokens or len(recent) >= self._requests_allowed):
@@ -93,21 +91,28 @@ class _Queue:
         recent.append(ticket)
         self._running.add(ticket)
         self._tokens += ticket.tokens
-        self._step_out_of_line(ticket)
+        self._dequeue(ticket)
         return None
 
     def leave(self, ticket: _Ticket, tokens: int) -> None:
-        """End an attempt, or its wait, with the tokens that it used."""
+        """End an attempt, or its wait, with the tokens that it used. Only the first call counts."""
         with self._lock:
+            if ticket not in self._running and ticket not in self._waiting:
+                return
             self._running.discard(ticket)
             self._by_thread[ticket.thread] -= 1
             if not self._by_thread[ticket.thread]:
                 del self._by_thread[ticket.thread]
             self._tokens += tokens - ticket.tokens if ticket.counted else 0
             ticket.tokens = tokens
-            self._step_out_of_line(ticket)
+            self._dequeue(ticket)
 
-    def _step_out_of_line(self, ticket: _Ticket) -> None:
+    def pause(self, seconds: float | None) -> None:
+        """Hold all attempts back, after a 429."""
+        seconds = PAUSE_SECONDS if seconds is None else min(seconds, MAX_RETRY_AFTER_SECONDS)
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    def _dequeue(self, ticket: _Ticket) -> None:
         self._waiting.pop(ticket, None)
         self._overtaking.discard(ticket)
         self._changes += 1
@@ -117,7 +122,7 @@ class _Queue:
 
 class Limiter:
     """Limits for the clients that it wraps, within one process. Attempts go first come, first
-    served, and a 429 for one holds them all back.
+    served, and a 429 for one holds them all back. Calls that go in a batch are not limited.
 
     Args:
         concurrent: The most attempts under way at once.
@@ -148,39 +153,47 @@ class Limiter:
         """`client` under these limits. They apply beneath its retries, to each attempt."""
         whole = as_client(client)
         if not isinstance(whole, Wrapper):
-            return _Limited(whole, self)
+            return _Limited(whole, self._queue_of, counts_tokens=self._counts_tokens)
         whole = copy(whole)
         whole.clients = [self.wrap(inner) for inner in whole.clients]
         return whole
 
-    async def _exchange(self, client: Client, request: ModelRequest, call: Call) -> Steps:
-        guess = request_tokens(request) if self._counts_tokens else 0
-        queue, ticket = self._queue_of(os.getpid()), _Ticket(call.waiter, guess)
-        used = guess
+
+class _Limited(Wrapper):
+    def __init__(
+        self, client: Client, queue_of: Callable[[int], _Queue], *, counts_tokens: bool
+    ) -> None:
+        super().__init__(client)
+        self._queue_of, self._counts_tokens = queue_of, counts_tokens
+
+    def exchange(self, request: ModelRequest, call: Call) -> Steps:
+        # A batch API has limits of its own, and an item would hold its place here for hours.
+        return self._send(request, call) if call.send else self._send_in_turn(request, call)
+
+    def _send(self, request: ModelRequest, call: Call) -> Steps:
+        return self.clients[0].exchange(self.clients[0].narrow(request), call)
+
+    async def _send_in_turn(self, request: ModelRequest, call: Call) -> Steps:
+        tokens = request_tokens(request) if self._counts_tokens else 0
+        queue, ticket = self._queue_of(os.getpid()), _Ticket(call.waiter, tokens)
         try:
             if not await queue.wait_for_turn(ticket, call.deadline):
                 message = "The deadline passed while the call waited in the limiter."
-                raise ProviderTimeout(message, provider=client.name, request_sent=False)
+                raise ProviderTimeout(message, provider=self.name, request_sent=False)
             if call.conversation:
                 call.conversation.check_spending()
-            async with aclosing(client.exchange(client.narrow(request), call)) as steps:
+            async with aclosing(self._send(request, call)) as steps:
                 async for step in steps:
                     if isinstance(step, ModelResponse):
-                        used = step.usage.total_tokens or guess
+                        # Before the reply's guards run, since one of them may need a turn too.
+                        queue.leave(ticket, step.usage.total_tokens or tokens)
                     yield step
-        except RateLimited as error:
-            pause = PAUSE_SECONDS if error.retry_after is None else error.retry_after
-            resume_at = time.monotonic() + min(pause, MAX_RETRY_AFTER_SECONDS)
-            queue.paused_until, used = max(queue.paused_until, resume_at), 0
+        except ProviderError as error:
+            if isinstance(error, RateLimited):
+                queue.pause(error.retry_after)
+                tokens = 0
+            if error.usage:
+                tokens = error.usage.total_tokens
             raise
         finally:
-            queue.leave(ticket, used)
-
-
-class _Limited(Wrapper):
-    def __init__(self, client: Client, limiter: Limiter) -> None:
-        super().__init__(client)
-        self._limiter = limiter
-
-    def exchange(self, request: ModelRequest, call: Call) -> Steps:
-        return self._limiter._exchange(self.clients[0], request, call)
+            queue.leave(ticket, tokens)

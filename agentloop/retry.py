@@ -69,7 +69,8 @@ class Retrying(Wrapper):
         def policy(error: ProviderError) -> Retry | None:
             nonlocal failures, counted
             failures += 1
-            counted += time.monotonic() - began >= error.patience_seconds
+            if time.monotonic() - began >= error.patience_seconds:
+                counted += 1
             if not error.retryable or counted >= self.max_attempts:
                 return None
             if error.retry_after is not None:
@@ -114,7 +115,8 @@ async def attempts(first: Steps, policy: Policy, clock: Clock) -> Steps:
                         step = RetryScheduled(log[-1], step.error)
                     yield step
         except ProviderError as error:
-            if (retry := plan(failure := error)) is None:
+            failure, retry = error, plan(error)
+            if retry is None:
                 error.attempt_log = (*log, AttemptRecord.failure(len(log) + 1, error))
                 raise
         if retry is None or failure is None:

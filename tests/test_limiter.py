@@ -1,16 +1,16 @@
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scenes import reply
 
-from agentloop import Agent, Limiter
+from agentloop import Agent, Limiter, hookimpl
 from agentloop.errors import LoopBudgetExceeded, ProviderUnavailable, RateLimited
-from agentloop.provider import Usage
+from agentloop.provider import ModelRequest, Usage
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient
+from agentloop.transcript import Message
 
 
 def test_threads_and_event_loops_share_the_concurrency_limit():
@@ -55,6 +55,31 @@ def test_tokens_count_as_reported_and_an_oversized_request_still_goes(mode, skip
     assert 50 < skipping_clock.skipped <= 60
 
 
+def test_the_tokens_of_a_failed_attempt_count_as_reported(mode, skipping_clock):
+    broken = ProviderUnavailable("Cut off.", retry_after=0)
+    broken.usage = Usage(input_tokens=100, output_tokens=900)
+    client = Limiter(tokens_per_minute=1000).wrap(Retrying(FakeClient(broken, "Whole.")))
+    mode.run(Agent(client=client))
+    assert skipping_clock.skipped > 0
+
+
+def test_guards_that_ask_a_model_get_the_turns_that_their_runs_had():
+    limiter = Limiter(concurrent=2)
+    judge = Agent(client=limiter.wrap(FakeClient(*["Fine."] * 4)))
+
+    class Guard:
+        @hookimpl
+        async def after_response(self, response):
+            await judge.arun(response.text)
+
+    async def together():
+        client = limiter.wrap(FakeClient(*["Done."] * 4))
+        agent = Agent(client=client, hooks=[Guard()], deadline_seconds=60)
+        return await asyncio.gather(*(agent.arun("Go") for _ in range(4)))
+
+    assert asyncio.run(together()) == ["Done."] * 4
+
+
 def test_a_429_for_one_agent_holds_back_the_others(mode, skipping_clock):
     limiter = Limiter()
     with pytest.raises(RateLimited):
@@ -63,13 +88,15 @@ def test_a_429_for_one_agent_holds_back_the_others(mode, skipping_clock):
     assert 20 < skipping_clock.skipped <= 30
 
 
-def test_a_run_that_gives_up_in_the_queue_sends_nothing_and_frees_its_place(mode):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_run_that_gives_up_in_the_queue_sends_nothing_and_leaves_it(is_async, skipping_clock):
     limiter, fake = Limiter(concurrent=1), FakeClient("Holds the slot.", "After.")
-    with Agent(client=limiter.wrap(fake)).stream("Go") as holder, ThreadPoolExecutor(1) as other:
-        other.submit(next, (event for event in holder if hasattr(event, "text"))).result()
-        began = time.monotonic()
+    agent = Agent(client=limiter.wrap(fake))
+    hurried = agent.replace(deadline_seconds=60)
+    request = ModelRequest(messages=(Message.from_prompt("Go"),))
+    with limiter.wrap(fake).stream(request) as holder, ThreadPoolExecutor(1) as other:
+        other.submit(next, iter(holder)).result()
         with pytest.raises(LoopBudgetExceeded) as caught:
-            mode.run(Agent(client=limiter.wrap(fake), deadline_seconds=0.1))
-        assert time.monotonic() - began < 5
+            asyncio.run(hurried.arun("Go")) if is_async else hurried.run("Go")
     assert (caught.value.summary.error_request_sent, len(fake.requests)) == (False, 1)
-    assert mode.run(Agent(client=limiter.wrap(fake))).text == "After."
+    assert agent.run("Go") == "After."

@@ -36,7 +36,6 @@ from agentloop.waiting import (
 
 Steps = AsyncGenerator[Step, None]
 
-
 T = TypeVar("T")
 
 SHARE_BEFORE_GIVING_WAY = 0.8
@@ -79,13 +78,13 @@ class Call:
         review: Set while the run has `after_response` guards. It gives a reply as they leave it,
             or raises `Blocked`. A wrapper that keeps replies must keep that one, and no deltas.
         conversation: Set in a run.
-        courier: Set by a wrapper that has its own way to the provider, such as a batch API. A
-            `WireClient` then sends nothing: it gives the courier each attempt's body and headers,
+        send: Set by a wrapper that has its own way to the provider, such as a batch API. A
+            `WireClient` then makes no request: it calls this with each attempt's body and headers,
             and gets the reply's JSON or a `ProviderError`.
     """
 
     conversation: Conversation | None = None
-    courier: Callable[[bytes, Mapping[str, str]], Awaitable[Any]] | None = None
+    send: Callable[[bytes, Mapping[str, str]], Awaitable[Any]] | None = None
     review: Callable[[ModelResponse], Awaitable[ModelResponse]] | None = None
 
     def __init__(self, waiter: Waiter, *, stream: bool = False, deadline: float = math.inf) -> None:

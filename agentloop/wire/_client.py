@@ -214,8 +214,8 @@ class WireClient(Client):
             sent = self._prepare(self._with_fitting_media(request, history, trial.lessons))
             request = sent.request
             encoded, streamed = self._encode(request, call.stream, history)
-            if call.courier:
-                flow = self._by_courier(partial(call.courier, encoded.body, encoded.headers), sent)
+            if call.send:
+                flow = self._fetch(partial(call.send, encoded.body, encoded.headers), sent)
             else:
                 exchange = self._session.exchange(call)
                 work = self._transfer(exchange, sent, encoded, streamed, call.stream)
@@ -243,7 +243,7 @@ class WireClient(Client):
             self._media_lessons = trial.lessons
         yield response
 
-    async def _by_courier(self, fetch: Callable[[], Awaitable[Any]], sent: Prepared) -> Steps:
+    async def _fetch(self, fetch: Callable[[], Awaitable[Any]], sent: Prepared) -> Steps:
         yield decode_reply(self.codec, self.endpoint, await fetch(), sent)
 
     async def _transfer(

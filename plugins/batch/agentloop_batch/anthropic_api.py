@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote
 
 import anthropic
 import httpx
@@ -37,13 +37,8 @@ class AnthropicBatches(BatchApi):
                 raise ConfigurationError(f"{kind.__name__} has no Message Batches API.")
 
     def _new_sdk(self, http_client: Any) -> Any:
-        url = urlsplit(self._client.endpoint.url)
-        return anthropic.Anthropic(
-            auth_token=self._key,
-            base_url=url._replace(path=url.path.removesuffix("/v1/messages"), query="").geturl(),
-            default_query=dict(parse_qsl(url.query)),
-            http_client=http_client,
-        )
+        address = self._address("/v1/messages")
+        return anthropic.Anthropic(auth_token=self._key, http_client=http_client, **address)
 
     def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
         """Post the bodies as they are. The SDK's `create` would parse and copy each of them."""
@@ -51,29 +46,29 @@ class AnthropicBatches(BatchApi):
             b'{"custom_id":"%b","params":%b}' % (item_id(label, number).encode(), body)
             for number, body in enumerate(bodies)
         )
-        with self._explaining():
+        with self._provider_errors():
             content = b'{"requests":[%b]}' % requests
             return _status_of(self._post(_PATH, MessageBatch, "application/json", content=content))
 
     def status(self, batch_id: str) -> BatchStatus:
         """Look a batch up."""
-        with self._explaining():
+        with self._provider_errors():
             return _status_of(self._get(f"{_PATH}/{quote(batch_id, safe='')}", MessageBatch))
 
     def cancel(self, batch_id: str) -> None:
         """Ask for a batch to end early."""
-        with self._explaining():
+        with self._provider_errors():
             self._post(f"{_PATH}/{quote(batch_id, safe='')}/cancel", object, "application/json")
 
     def newest_first(self) -> Iterator[BatchStatus]:
         """The workspace's batches."""
-        with self._explaining():
+        with self._provider_errors():
             for fields in self._listed(_PATH, "after_id"):
                 yield _status_of(MessageBatch.construct(**fields))
 
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """Not from the batch's `results_url`, which could take the key to another origin."""
-        with self._explaining():
+        with self._provider_errors():
             response = self._get(f"{_PATH}/{quote(batch.id, safe='')}/results", httpx2.Response)
             lines = json_lines(response.content)
             return {line["custom_id"]: self._outcome(line.get("result") or {}) for line in lines}

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic_core import from_json
 
@@ -124,6 +125,12 @@ class BatchApi(ABC):
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """By item id, what came of a batch that has ended."""
 
+    def _address(self, path: str) -> Json:
+        """The SDK's arguments for the endpoint, whose URL ends in this path."""
+        url = urlsplit(self._client.endpoint.url)
+        root = url._replace(path=url.path.removesuffix(path), query="")
+        return {"base_url": root.geturl(), "default_query": dict(parse_qsl(url.query))}
+
     def _options(self, headers: Mapping[str, str], query: Json) -> Json:
         return {"headers": {**self._headers, **headers}, "params": query, "follow_redirects": False}
 
@@ -160,14 +167,14 @@ class BatchApi(ABC):
         return error
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _provider_errors(self) -> Iterator[None]:
         """Turn whatever the SDK raises into a `ProviderError`."""
         try:
             yield
         except Exception as error:
-            raise self._explained(error) from None
+            raise self._provider_error_of(error) from None
 
-    def _explained(self, error: Any) -> ProviderError:
+    def _provider_error_of(self, error: Any) -> ProviderError:
         status = getattr(error, "status_code", None) or 200
         if 300 <= status < 400:
             message = "The batch API redirected. Use its final address as the base URL."

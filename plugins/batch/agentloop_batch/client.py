@@ -1,4 +1,4 @@
-"""The client. Its inner one encodes, decodes, learns and retries, and we carry each attempt."""
+"""The client. The one that it wraps encodes, decodes and retries, and we send each attempt."""
 
 import math
 import os
@@ -23,6 +23,8 @@ from agentloop_batch.collecting import Collector, logger
 from agentloop_batch.submitting import Item, Submitter
 from agentloop_batch.tickets import Ticket, TicketHolder
 
+PROVIDERS = ("anthropic", "openai", "compatible")
+
 
 class Superseded(ProviderError):
     """A call's conversation went on without its reply, which is counted and not used."""
@@ -44,7 +46,6 @@ class Batched(Wrapper):
         gather_seconds: A batch is submitted once no call has joined it for this long.
         poll_seconds: The wait between two looks at a batch.
         max_items: The most calls in a batch, if that is below the provider's limit.
-        max_bytes: The same for its size.
         on_progress: Called at each look at a batch, on that batch's thread.
     """
 
@@ -55,7 +56,6 @@ class Batched(Wrapper):
         gather_seconds: float = 2.0,
         poll_seconds: float = 30.0,
         max_items: int | None = None,
-        max_bytes: int | None = None,
         on_progress: Callable[[BatchStatus], object] | None = None,
     ) -> None:
         super().__init__(client)
@@ -66,15 +66,13 @@ class Batched(Wrapper):
             gather_seconds=gather_seconds,
             poll_seconds=poll_seconds,
             max_items=api.max_items if max_items is None else max_items,
-            max_bytes=api.max_bytes if max_bytes is None else max_bytes,
         )
         items = min(max_items or api.max_items, api.max_items)
-        size = min(max_bytes or api.max_bytes, api.max_bytes)
         connect = partial(api, self._wire)
         # A forked child has none of its parent's threads.
         self._queues_of = cache(
             lambda process_id: _Queues(
-                Submitter(connect, gather_seconds, items, size),
+                Submitter(connect, gather_seconds, items, api.max_bytes),
                 Collector(connect, poll_seconds, on_progress),
             )
         )
@@ -84,11 +82,11 @@ class Batched(Wrapper):
         """Wait for the call's reply, in the batch of an earlier run or else in a new one."""
         inner = copy(call)
         holder = TicketHolder(call.conversation, self._note_key)
-        courier = _Courier(self._wire, self._queues_of(os.getpid()), holder, call)
-        inner.stream, inner.courier = False, courier.deliver
+        batched = _BatchedCall(self._wire, self._queues_of(os.getpid()), holder, call)
+        inner.stream, inner.send = False, batched.send
         ask = Retry(partial(self.clients[0].ask, request, inner), 0.0)
         if holder.found and not holder.is_current:
-            first = courier.write_off(holder.found, request)
+            first = batched.count_superseded(holder.found, request)
             flow = attempts(first, lambda error: ask if type(error) is Superseded else None, inner)
         else:
             flow = ask.attempt()
@@ -99,18 +97,18 @@ class Batched(Wrapper):
                         response = step.model_copy(update={"usage": _discounted(step.usage)})
                         continue
                     if isinstance(step, RetryScheduled):
-                        courier.settle(step.error)
+                        batched.settle(step.error)
                     yield step
         except Exception as error:
-            courier.settle(error)
+            batched.settle(error)
             raise
-        await _outlast_guards(response, call)
+        await _run_guards(response, call)
         for delta in deltas_of(response) if call.stream else ():
             yield delta
         try:
             yield response
         finally:  # only now, so that no store ever lacks both the ticket and the reply
-            courier.settle()
+            batched.settle()
 
     def has_outstanding(self, call: Call) -> bool:
         """Whether the conversation has a ticket for this provider and model."""
@@ -135,18 +133,18 @@ class Batched(Wrapper):
             holder.discard()
 
 
-class _Courier:
-    """Carries the attempts of one model call."""
+class _BatchedCall:
+    """The attempts of one model call, each as an item of a batch."""
 
     def __init__(self, wire: WireClient, queues: _Queues, holder: TicketHolder, call: Call) -> None:
         self._wire, self._queues, self._holder, self._call = wire, queues, holder, call
-        self._inherited = holder.found if holder.is_current else None
+        self._earlier_ticket = holder.found if holder.is_current else None
         self._collected = False
 
-    async def deliver(self, body: bytes, headers: Mapping[str, str]) -> Json:
+    async def send(self, body: bytes, headers: Mapping[str, str]) -> Json:
         """The reply to one attempt."""
-        inherited, self._inherited = self._inherited, None
-        outcome = await self._collect(inherited, headers) if inherited else None
+        earlier, self._earlier_ticket = self._earlier_ticket, None
+        outcome = await self._collect(earlier, headers) if earlier else None
         if outcome is None:
             item = await self._submit(_without_streaming(body), headers)
             outcome = await self._collect(item.ticket, headers) if item.ticket else None
@@ -156,7 +154,7 @@ class _Courier:
             raise outcome
         return outcome
 
-    async def write_off(self, ticket: Ticket, request: ModelRequest) -> Steps:
+    async def count_superseded(self, ticket: Ticket, request: ModelRequest) -> Steps:
         """An attempt that only counts the reply to a call which is no longer wanted."""
         wire, error = self._wire, Superseded("The conversation went on without this reply.")
         outcome = await self._collect(ticket, wire.encode(request).headers)
@@ -201,7 +199,7 @@ class _Courier:
         return outcome
 
 
-async def _outlast_guards(response: ModelResponse, call: Call) -> None:
+async def _run_guards(response: ModelResponse, call: Call) -> None:
     """Have a reply judged while its ticket stands, so that a run which stops meanwhile keeps it.
 
     The run remembers the verdict, and acts on it when it is given the reply.
@@ -227,9 +225,7 @@ def _sender_and_api(client: Client) -> tuple[WireClient, type[BatchApi]]:
         raise ConfigurationError(
             "Batched takes one provider's client. To fall back, write Fallback(Batched(a), b)."
         )
-    if not (
-        isinstance(sender, WireClient) and sender.name in ("anthropic", "openai", "compatible")
-    ):
+    if not isinstance(sender, WireClient) or sender.name not in PROVIDERS:
         raise ConfigurationError(
             f"The provider {sender.name} has no batch API that Batched knows. "
             "Use anthropic, openai or compatible."

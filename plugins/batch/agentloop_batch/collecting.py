@@ -202,7 +202,7 @@ class Collector:
         """Poll until the batch has ended, or until no run waits for it."""
         search, refusals = _Search(ticket, self._report), 0
         while True:
-            if hurried := watch.cancelled.is_set():
+            if is_cancelled := watch.cancelled.is_set():
                 search.cancel(api)
             try:
                 if (results := search.poll(api)) is not None:
@@ -217,7 +217,7 @@ class Collector:
                     error.args = (f"The batch {name} could not be read. {error}",)
                     raise
                 logger.warning("Polling a batch failed with %s.", type(error).__name__)
-            if hurried:
+            if is_cancelled:
                 time.sleep(min(self._poll_seconds, POLL_SECONDS_AFTER_CANCEL))
             else:
                 watch.cancelled.wait(self._poll_seconds)

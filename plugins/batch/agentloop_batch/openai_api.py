@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote
 
 import httpx2
 import openai
@@ -25,16 +25,11 @@ class OpenAIBatches(BatchApi):
     max_bytes = 200_000_000
 
     def _new_sdk(self, http_client: Any) -> Any:
-        url = urlsplit(self._client.endpoint.url)
-        root = url.path.removesuffix(_PATHS[self._client.codec.api])
+        address = self._address(_PATHS[self._client.codec.api])
         # The endpoint's headers name the account. The SDK would add one from the environment.
         no_account: Any = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
         return openai.OpenAI(
-            default_headers=no_account,
-            api_key=self._key,
-            base_url=url._replace(path=root, query="").geturl(),
-            default_query=dict(parse_qsl(url.query)),
-            http_client=http_client,
+            api_key=self._key, default_headers=no_account, http_client=http_client, **address
         )
 
     def submit(self, label: str, bodies: Sequence[bytes]) -> BatchStatus:
@@ -46,7 +41,7 @@ class OpenAIBatches(BatchApi):
             for number, body in enumerate(bodies)
         )
         try:
-            with self._explaining():
+            with self._provider_errors():
                 upload = {
                     "body": {"purpose": "batch"},
                     "files": {"file": (f"{label}.jsonl", content)},
@@ -61,12 +56,12 @@ class OpenAIBatches(BatchApi):
             "completion_window": "24h",
             "metadata": {_LABEL: label, _SIZE: str(len(bodies))},
         }
-        with self._explaining():
+        with self._provider_errors():
             return _status_of(self._post("/batches", Batch, "application/json", body=order))
 
     def status(self, batch_id: str) -> BatchStatus:
         """Look a batch up."""
-        with self._explaining():
+        with self._provider_errors():
             return _status_of(self._batch(batch_id))
 
     def _batch(self, batch_id: str) -> Batch:
@@ -74,18 +69,18 @@ class OpenAIBatches(BatchApi):
 
     def cancel(self, batch_id: str) -> None:
         """Ask for a batch to end early."""
-        with self._explaining():
+        with self._provider_errors():
             self._post(f"/batches/{quote(batch_id, safe='')}/cancel", object, "application/json")
 
     def newest_first(self) -> Iterator[BatchStatus]:
         """The project's batches."""
-        with self._explaining():
+        with self._provider_errors():
             for fields in self._listed("/batches", "after"):
                 yield _status_of(Batch.construct(**fields))
 
     def results(self, batch: BatchStatus) -> dict[str, Outcome]:
         """The lines of both files, and for an item without one, why the batch ended early."""
-        with self._explaining():
+        with self._provider_errors():
             whole = self._batch(batch.id)
             found = self._unanswered(whole, batch)
             for file_id in filter(None, (whole.error_file_id, whole.output_file_id)):

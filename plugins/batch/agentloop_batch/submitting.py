@@ -50,7 +50,7 @@ class Item:
 
 
 @dataclass(eq=False)
-class _Draft:
+class _OpenBatch:
     """A batch that still takes items."""
 
     headers: Headers = field(repr=False)
@@ -76,7 +76,7 @@ class Submitter:
     ) -> None:
         self._connect, self._gather_seconds = connect, gather_seconds
         self._max_items, self._max_bytes = max_items, max_bytes
-        self._drafts: dict[tuple[Headers, bool], _Draft] = {}
+        self._open: dict[tuple[Headers, bool], _OpenBatch] = {}
         self._lock = threading.Lock()
 
     def add(self, item: Item, headers: Headers) -> None:
@@ -87,18 +87,17 @@ class Submitter:
             raise ContextLengthExceeded(message, request_sent=False)
         kind = headers, item.call.give_way_at < item.call.deadline
         with self._lock:
-            draft = self._drafts.get(kind)
-            if draft and draft.size_bytes + size > self._max_bytes:
-                self._close(draft)
-            if kind not in self._drafts:
-                self._drafts[kind] = draft = _Draft(*kind)
+            if kind in self._open and self._open[kind].size_bytes + size > self._max_bytes:
+                self._close(self._open[kind])
+            if kind not in self._open:
+                self._open[kind] = batch = _OpenBatch(*kind)
                 name = "agentloop-batch"
-                threading.Thread(target=self._serve, args=(draft,), name=name, daemon=True).start()
-            draft = self._drafts[kind]
-            draft.items.append(item)
-            draft.size_bytes, draft.joined_at = draft.size_bytes + size, time.monotonic()
-            if len(draft.items) >= self._max_items:
-                self._close(draft)
+                threading.Thread(target=self._serve, args=(batch,), name=name, daemon=True).start()
+            batch = self._open[kind]
+            batch.items.append(item)
+            batch.size_bytes, batch.joined_at = batch.size_bytes + size, time.monotonic()
+            if len(batch.items) >= self._max_items:
+                self._close(batch)
 
     def withdraw(self, item: Item) -> bool:
         """Take an item back if its batch is still being gathered, and say whether it was."""
@@ -106,26 +105,26 @@ class Submitter:
             item.abandoned = item.gathering
             return item.abandoned
 
-    def _close(self, draft: _Draft) -> None:
-        if not draft.closed.is_set():
-            del self._drafts[draft.headers, draft.cancellable]
-            draft.closed.set()
-            for item in draft.items:
+    def _close(self, batch: _OpenBatch) -> None:
+        if not batch.closed.is_set():
+            del self._open[batch.headers, batch.cancellable]
+            batch.closed.set()
+            for item in batch.items:
                 item.gathering = False
 
-    def _serve(self, draft: _Draft) -> None:
+    def _serve(self, batch: _OpenBatch) -> None:
         latest = time.monotonic() + MAX_GATHERING * self._gather_seconds
-        while (left := min(draft.joined_at + self._gather_seconds, latest) - time.monotonic()) > 0:
-            if draft.closed.wait(left):
+        while (left := min(batch.joined_at + self._gather_seconds, latest) - time.monotonic()) > 0:
+            if batch.closed.wait(left):
                 break
         with self._lock:
-            self._close(draft)
+            self._close(batch)
         try:
-            with self._connect(draft.headers) as api:
-                if tickets := _stored_tickets(draft.items, draft.cancellable):
+            with self._connect(batch.headers) as api:
+                if tickets := _stored_tickets(batch.items, batch.cancellable):
                     _submit(api, tickets)
         except Exception as error:  # no run may be left waiting, whatever went wrong
-            for item in draft.items:
+            for item in batch.items:
                 if not item.done:
                     item.finish(None, copy(error))
 

@@ -9,11 +9,22 @@ import httpx2
 import openai
 import pytest
 from agentloop_batch import Batched
+from agentloop_batch.anthropic_api import AnthropicBatches
+from agentloop_batch.openai_api import OpenAIBatches
 from agentloop_batch.testing import FakeBatch
 from agentloop_openai.testing import error_reply
 from agentloop_prices import Price, Prices
 
-from agentloop import Agent, Fallback, ModelOptions, Settings, SpendLimit, build_client, events
+from agentloop import (
+    Agent,
+    Fallback,
+    Limiter,
+    ModelOptions,
+    Settings,
+    SpendLimit,
+    build_client,
+    events,
+)
 from agentloop.errors import (
     AuthError,
     BadRequestError,
@@ -96,16 +107,24 @@ def test_the_codec_learns_from_a_refused_item(gpt):
     assert ["parallel_tool_calls" in body for body in sent] == [True, False, False]
 
 
-def test_a_batch_keeps_to_its_limits(provider):
+def test_a_batch_keeps_to_its_limits(provider, monkeypatch):
     provider.run_all(Agent(client=provider.client(max_items=2)), list("abcde"))
     assert max(map(len, provider.prompts())) == 2
     provider.apis.batches.clear()
     provider.server.requests.clear()
     prompts = [letter * 4000 for letter in "abcde"] + ["f" * 10_000]
-    *fitting, large = provider.run_all(Agent(client=provider.client(max_bytes=10_000)), prompts)
+    for api in (AnthropicBatches, OpenAIBatches):
+        monkeypatch.setattr(api, "max_bytes", 10_000)
+    *fitting, large = provider.run_all(Agent(client=provider.client()), prompts)
     assert [result.text for result in fitting] == [prompt.upper() for prompt in prompts[:-1]]
     assert max(len(each.body) for each in provider.server.requests) <= 10_000
     assert isinstance(large, ContextLengthExceeded)
+
+
+def test_a_limiter_holds_no_item_back(claude):
+    client = Limiter(concurrent=1).wrap(claude.client(gather_seconds=60, max_items=3))
+    claude.run_all(Agent(client=client), "abc")
+    assert claude.prompts() == [["a", "b", "c"]]
 
 
 def test_calls_with_other_headers_get_another_batch(claude):

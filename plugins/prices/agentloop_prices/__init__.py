@@ -23,7 +23,7 @@ class Price(Record):
     """US dollars for a million tokens, or for a thousand searches.
 
     Cached tokens cost as much as input, and one-hour cache writes as much as others, unless priced.
-    `batch_discount` is the share of the tokens' price that a call in a batch saves.
+    Tokens in a batch cost half.
     """
 
     input_mtok: Dollars
@@ -32,7 +32,6 @@ class Price(Record):
     cache_write_mtok: Dollars | None = None
     cache_write_1h_mtok: Dollars | None = None
     web_searches_kcount: Dollars = 0
-    batch_discount: float = Field(default=0.5, ge=0, le=1)
 
 
 class Prices:
@@ -74,7 +73,7 @@ def _own_cost(price: Price, usage: Usage) -> float:
         + tokens.written_for_an_hour * hour
     )
     if usage.service_tier == "batch":
-        millionths *= 1 - price.batch_discount
+        millionths /= 2
     return millionths / 1e6 + max(usage.web_searches or 0, 0) * price.web_searches_kcount / 1e3
 
 
