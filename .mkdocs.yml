@@ -32,7 +32,6 @@ nav:
       - guides/sqlite.md
       - guides/postgres.md
       - guides/limits.md
-      - guides/prices.md
       - guides/bill.md
       - guides/batches.md
       - guides/staying-up.md
