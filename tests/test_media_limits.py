@@ -101,7 +101,6 @@ def test_media_is_sent_as_what_it_is(server, client, given, real):
         (USUAL, ImagePart(url="file:///tmp/a.png"), "cannot fetch"),
         (MediaRules(image_urls=False), ImagePart(url="https://example.com/a"), "cannot fetch"),
         (MediaRules(max_side_pixels=8000), png(10, 9000), "10 by 9000 pixels"),
-        (MediaRules(min_side_pixels=11), png(), "at least 11"),
         (MediaRules(max_image_bytes=500), png(padding=500), "limit is 500"),
     ],
 )

@@ -10,13 +10,14 @@ from agentloop.tools import schema_in_prompt
 from agentloop.wire._client import WireClient
 from agentloop.wire._codec import Codec, Decoded, Framing, Items, StreamDecoder, Target, tool_call
 from agentloop.wire._endpoint import Endpoint, join_url
-from agentloop.wire._failures import error_class, error_message
+from agentloop.wire._failures import CONTEXT_OVERFLOW, error_class, error_message
 from agentloop.wire._fragments import join_arguments
 from agentloop.wire._history import Rebuilder, safe_name
 from agentloop.wire._system_prompts import SystemPrompts
 from agentloop.wire.http import HttpRequest, Timeouts, Transport
 
 __all__ = [
+    "CONTEXT_OVERFLOW",
     "Codec",
     "Decoded",
     "Endpoint",

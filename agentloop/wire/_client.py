@@ -25,11 +25,11 @@ from agentloop.wire._reply import Prepared, ReplyReader, decode_reply
 from agentloop.wire.http import HttpRequest, Transport
 from agentloop.wire.http._credentials import secrets_within
 from agentloop.wire.http._session import Exchange, Session, checked_headers, timed_out
-from agentloop.wire.media._lessons import Lessons, MediaChoice, Trial
+from agentloop.wire.media._refusals import CurrentFilter, LearnedLimits, MediaSearch
 from agentloop.wire.schemas._translation import Translation
 
 MAX_MESSAGE_CHARACTERS = 1000
-MAX_LESSONS_IN_A_CALL = 8
+MAX_REFUSALS_IN_A_CALL = 8
 # Agents that share a client take turns with their own tools.
 MAX_CACHED_OFFERS = 16
 # How long the end of a stream's body may take to follow its last event, so that the connection
@@ -48,8 +48,8 @@ class _History:
     """A run's encoded messages, which hold until the codec learns something."""
 
     encoder: BodyEncoder | None = None
-    lessons: int = 0
-    media: MediaChoice = field(default_factory=MediaChoice)
+    revision: int = 0
+    media: CurrentFilter = field(default_factory=CurrentFilter)
 
 
 class WireClient(Client):
@@ -83,8 +83,9 @@ class WireClient(Client):
         self.host = endpoint.other_host
         self.settings, self._transport = settings, transport
         self._tools: tuple[object, bytes] = (None, b"")
-        self._lessons, self._learning = 0, Lock()
-        self._media_lessons = Lessons()
+        self._revision = 0  # counts what the codec has learned, which outdates encoded bytes
+        self._learning = Lock()
+        self._media_limits = LearnedLimits()
         self._translations: tuple[Translation, ...] = ()
 
     @cached_property
@@ -111,7 +112,7 @@ class WireClient(Client):
     def encode(self, request: ModelRequest, *, stream: bool = False) -> HttpRequest:
         """The HTTP request for a call, without the endpoint's `credentials`. Nothing is sent."""
         history = _History()
-        request = self._with_fitting_media(request, history, self._media_lessons)
+        request = self._with_fitting_media(request, history, self._media_limits)
         return self._encode(self._prepare(request).request, stream, history)[0]
 
     def decode(self, reply: Any, request: ModelRequest) -> ModelResponse:
@@ -120,33 +121,33 @@ class WireClient(Client):
 
     def exchange(self, request: ModelRequest, call: Call) -> Steps:
         """Make the call."""
-        trial = Trial(self._media_lessons)
-        attempt = partial(self._attempt, request, call, trial)
-        known, retries, last_refusal = self._lessons, 0, ""
+        search = MediaSearch(self._media_limits)
+        attempt = partial(self._attempt, request, call, search)
+        known, retries, last_refusal = self._revision, 0, ""
 
-        def after_lesson(error: ProviderError) -> Retry | None:
+        def after_refusal(error: ProviderError) -> Retry | None:
             nonlocal known, retries, last_refusal
-            if retries >= MAX_LESSONS_IN_A_CALL:
+            if retries >= MAX_REFUSALS_IN_A_CALL:
                 return None
             with self._learning:
-                # Another run may have learned this very lesson while the attempt was under way.
+                # Another run may have learned from the same refusal while this one waited.
                 # A codec that is told of it twice would give up more than it needs to.
-                current = known == self._lessons or str(error) == last_refusal
+                current = known == self._revision or str(error) == last_refusal
                 if current and self.codec.learn(error, request):
-                    self._lessons += 1
-            if known == self._lessons:
+                    self._revision += 1
+            if known == self._revision:
                 refused = call.state(self, _History).media.filter
-                if not trial.advance(error, request.messages, self.codec.media, refused):
+                if not search.advance(error, request.messages, self.codec.media, refused):
                     return None
-            known, retries, last_refusal = self._lessons, retries + 1, str(error)
+            known, retries, last_refusal = self._revision, retries + 1, str(error)
             return Retry(attempt, 0.0)
 
-        return attempts(attempt(), after_lesson, call)
+        return attempts(attempt(), after_refusal, call)
 
     def _with_fitting_media(
-        self, request: ModelRequest, history: _History, lessons: Lessons
+        self, request: ModelRequest, history: _History, limits: LearnedLimits
     ) -> ModelRequest:
-        messages = history.media.apply(request.messages, self.codec.media, lessons)
+        messages = history.media.apply(request.messages, self.codec.media, limits)
         unchanged = messages is request.messages
         return request if unchanged else request.model_copy(update={"messages": messages})
 
@@ -173,7 +174,7 @@ class WireClient(Client):
         return Prepared(self.codec.adapt(translation.apply(request)), translation)
 
     def _encoded_tools(self, request: ModelRequest) -> bytes:
-        offered = request.tools, request.hosted_tools, self._lessons
+        offered = request.tools, request.hosted_tools, self._revision
         known, encoded = self._tools
         if offered != known:
             declared = Declared(request, self.name, self.codec.api)
@@ -188,8 +189,8 @@ class WireClient(Client):
         self, request: ModelRequest, stream: bool, history: _History
     ) -> tuple[HttpRequest, bool]:
         """The HTTP request, and whether it asks for a stream."""
-        if history.encoder is None or history.lessons != self._lessons:
-            history.encoder, history.lessons = BodyEncoder(self.codec, self.name), self._lessons
+        if history.encoder is None or history.revision != self._revision:
+            history.encoder, history.revision = BodyEncoder(self.codec, self.name), self._revision
         declared = Declared(request, self.name, self.codec.api)
         settings = declared.added_to_fields(self.codec.encode_settings(request, stream))
         target = self.codec.target(request, settings, stream)
@@ -199,7 +200,7 @@ class WireClient(Client):
         url = self.endpoint.url_of(target)
         return HttpRequest("POST", url, _STANDARD_HEADERS | headers, body), target.streamed
 
-    async def _attempt(self, request: ModelRequest, call: Call, trial: Trial) -> Steps:
+    async def _attempt(self, request: ModelRequest, call: Call, search: MediaSearch) -> Steps:
         """Wait for an exchange. No frame that an error leaves behind holds a header or a body."""
         exchange, response, answered_at = None, None, 0.0
         failure: ProviderError | None = None
@@ -211,7 +212,7 @@ class WireClient(Client):
 
         try:
             history = call.state(self, _History)
-            sent = self._prepare(self._with_fitting_media(request, history, trial.lessons))
+            sent = self._prepare(self._with_fitting_media(request, history, search.limits))
             request = sent.request
             encoded, streamed = self._encode(request, call.stream, history)
             if call.send:
@@ -239,8 +240,8 @@ class WireClient(Client):
         if response is None:
             failure = failure or (exchange.timeout_error() if exchange else timed_out())
             raise self._sanitised(failure, request, exchange.secrets() if exchange else ())
-        if trial.lessons is not trial.known:
-            self._media_lessons = trial.lessons
+        if search.limits is not search.known:
+            self._media_limits = search.limits
         yield response
 
     async def _fetch(self, fetch: Callable[[], Awaitable[Any]], sent: Prepared) -> Steps:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json, to_json
 
-from agentloop.errors import OptionIgnored, ProviderError
+from agentloop.errors import BadRequestError, ContextLengthExceeded, OptionIgnored, ProviderError
 from agentloop.events import Delta
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.record import Json
 from agentloop.transcript import Message, Origin, Part, ToolCallPart
-from agentloop.wire._failures import error_class, error_message
+from agentloop.wire._failures import CONTEXT_OVERFLOW, error_class, error_message
 from agentloop.wire._json import MAX_TOOL_CALLS, check_values
 from agentloop.wire._sse import EventParser
 from agentloop.wire.http._failures import past_limit
@@ -192,7 +192,10 @@ class Codec(ABC):
 
     def error(self, body: Any, status: int | None = None) -> ProviderError:
         """Classify a failure. `body` is JSON or text, and `status` is None inside a 200."""
-        return error_class(status)(error_message(body))
+        kind, message = error_class(status), error_message(body)
+        if kind is BadRequestError and re.search(CONTEXT_OVERFLOW, message[:2000], re.IGNORECASE):
+            kind = ContextLengthExceeded
+        return kind(message)
 
     def learn(self, error: ProviderError, request: ModelRequest) -> bool:
         """Change how requests are encoded so that this refusal does not recur, and return True.

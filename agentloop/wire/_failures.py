@@ -15,9 +15,18 @@ _BY_STATUS: dict[int | None, type[errors.ProviderError]] = {
     403: errors.AuthError,
     408: errors.ProviderTimeout,
     409: errors.ProviderUnavailable,
+    413: errors.ContextLengthExceeded,
     429: errors.RateLimited,
     504: errors.ProviderTimeout,
 }
+
+CONTEXT_OVERFLOW = (
+    r"(prompt|input) (is )?too long|exceed context limit|exceeded model token limit"
+    r"|maximum (context|prompt|model) length|context[ _](length|window)[ _]exceeded"
+    r"|(input|prompt) token count.{0,40} exceeds|too many total text bytes"
+    r"|(exceeds?|greater than|longer than) the (available |model's )?context"
+)
+"""A regular expression for the usual ways to say that a prompt is too long. Ignore case."""
 
 
 def error_class(status: int | None) -> type[errors.ProviderError]:

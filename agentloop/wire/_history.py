@@ -128,6 +128,7 @@ class BodyEncoder:
         self._settle(request.messages[:-1])
         # The tools and the history are bytes already, so placeholders keep their places.
         fields = _merged(settings, request.extra_body)
+        fields.pop(codec.history_field, None)  # last, so that each body extends the one before
         if tools:
             fields = _merged(fields, _nested(codec.tools_field, [self._tools_placeholder]))
         fields = _merged(fields, _nested(codec.history_field, [self._history_placeholder]))

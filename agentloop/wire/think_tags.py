@@ -3,7 +3,9 @@
 Only a tag that opens the reply counts. The result does not depend on where a stream is cut.
 """
 
-from agentloop.events import TextDelta, ThinkingDelta
+from collections.abc import Iterable
+
+from agentloop.events import Delta, TextDelta, ThinkingDelta
 from agentloop.transcript import Part, ThinkingPart
 
 _CLOSERS = {
@@ -45,6 +47,13 @@ class ThinkTags:
             if closed:
                 self.closer, self._trimming = "", True
         return deltas + self._trimmed(TextDelta, text)
+
+    def separate(self, deltas: Iterable[Delta], *, ends_text: bool) -> list[Delta]:
+        """Feed the text among one event's deltas, and pass the others on."""
+        shown: list[Delta] = []
+        for delta in deltas:
+            shown += self.feed(delta.text) if isinstance(delta, TextDelta) else [delta]
+        return [*shown, *self.finish()] if ends_text else shown
 
     def finish(self) -> Deltas:
         """Give what was held back because it might have become a tag."""

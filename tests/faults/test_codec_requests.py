@@ -18,7 +18,7 @@ from agentloop.provider import ModelRequest, ToolSchema
 from agentloop.retry import Retrying
 from agentloop.testing import Received, Reply, ScriptedServer, altered
 from agentloop.transcript import Message, TextPart
-from agentloop.wire import Endpoint, Target, Timeouts, Transport, WireClient, join_url
+from agentloop.wire import Codec, Endpoint, Target, Timeouts, Transport, WireClient, join_url
 
 ASK = ModelRequest(messages=(Message(role="user", content=(TextPart(text="Hello"),)),))
 
@@ -150,6 +150,19 @@ def test_credentials_that_never_come_are_blamed_and_nothing_counts_as_sent(serve
     for attempt in caught.value.summary.failed_attempts:
         assert (attempt.phase, attempt.request_sent) == ("connect", False)
     assert (caught.value.summary.status, server.requests) == ("deadline_exceeded", [])
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "kind"),
+    [
+        ("The prompt is too long.", 400, errors.ContextLengthExceeded),
+        ("No.", 413, errors.ContextLengthExceeded),
+        ("No.", 400, errors.BadRequestError),
+        ("The input token count exceeds this minute's quota.", 429, errors.RateLimited),
+    ],
+)
+def test_any_codec_knows_the_usual_words_for_an_overflow(message, status, kind):
+    assert type(Codec.error(ChatCodec("small", Quirks()), {"message": message}, status)) is kind
 
 
 class NestedCodec(ChatCodec):

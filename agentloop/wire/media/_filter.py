@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from agentloop.errors import ConfigurationError
 from agentloop.transcript import MediaPart, Message, Part, ToolResultPart
 from agentloop.wire.media._file import MediaFile, inspect
-from agentloop.wire.media._rules import MediaRules, objection
+from agentloop.wire.media._rules import MediaRules, reason_to_refuse
 
 # The rest of a request's bytes is kept for the system prompt and the tools.
 _SHARE_FOR_MESSAGES = 0.95
@@ -22,7 +22,7 @@ _NO_ROOM = "the request has no room for it. Get it again if you need it"
 
 
 @dataclass(eq=False)
-class Placed:
+class Attachment:
     """A file in the conversation, with the indexes of its message and its part."""
 
     file: MediaFile
@@ -49,11 +49,11 @@ class MediaFilter:
         self._reset()
 
     def _reset(self) -> None:
-        self.sent: list[Placed] = []
+        self.sent: list[Attachment] = []
         self._seen: tuple[Message, ...] = ()
         self._messages: list[Message] = []
         self._originals: dict[int, Message] = {}
-        self._files: dict[int, list[Placed]] = {}
+        self._files: dict[int, list[Attachment]] = {}
         self._measured = self._text_bytes = self._media_bytes = 0
 
     def apply(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
@@ -84,35 +84,35 @@ class MediaFilter:
     def _add(self, message: Message) -> None:
         index = len(self._messages)
         self._messages.append(message)
-        files: list[Placed] = []
+        files: list[Attachment] = []
         for place, part in enumerate(message.content if message.role == "user" else ()):
             if part.type == "tool_result":
-                files += [Placed(inspect(each), index, place, True) for each in part.media]
+                files += [Attachment(inspect(each), index, place, True) for each in part.media]
             elif isinstance(part, MediaPart):
-                files.append(Placed(inspect(part), index, place, False))
+                files.append(Attachment(inspect(part), index, place, False))
         if files:
             self._files[index], self._originals[index] = files, message
-            for placed in files:
-                self._admit(placed)
+            for attachment in files:
+                self._admit(attachment)
             self._rewrite(index)
         if self.sent:
             before = list(self.sent)
             self._make_room(index)
-            for changed in {placed.message for placed in before if placed.left_out}:
+            for changed in {attachment.message for attachment in before if attachment.left_out}:
                 self._rewrite(changed)
 
-    def _admit(self, placed: Placed) -> None:
-        file = placed.file
-        if placed.from_tool:
+    def _admit(self, attachment: Attachment) -> None:
+        file = attachment.file
+        if attachment.from_tool:
             refused = "the provider refused it" if file.key in self._refused else None
-            placed.left_out = objection(file, self._rules) or refused
-        elif reason := objection(file, self._declared):
+            attachment.left_out = reason_to_refuse(file, self._rules) or refused
+        elif reason := reason_to_refuse(file, self._declared):
             raise ConfigurationError(
-                f"The {_label(file)} in message {placed.message + 1} cannot be sent: {reason}. "
+                f"The {_label(file)} in message {attachment.message + 1} cannot be sent: {reason}. "
                 "Replace it, or send its content as text."
             )
-        if not placed.left_out:
-            self.sent.append(placed)
+        if not attachment.left_out:
+            self.sent.append(attachment)
             self._media_bytes += file.size
 
     def _make_room(self, newest: int) -> None:
@@ -133,32 +133,32 @@ class MediaFilter:
     def _shrink(self, measure: Callable[[], int], limit: float, newest: int) -> None:
         """Go down to half the limit. The model has yet to see the newest files: they only fit."""
         if measure() > limit:
-            for placed in [each for each in self.sent if each.from_tool]:
-                if measure() <= (limit if placed.message == newest else limit / 2):
+            for attachment in [each for each in self.sent if each.from_tool]:
+                if measure() <= (limit if attachment.message == newest else limit / 2):
                     break
-                self._leave_out(placed)
+                self._leave_out(attachment)
 
-    def _leave_out(self, placed: Placed) -> None:
-        placed.left_out = _NO_ROOM
-        self.sent.remove(placed)
-        self._media_bytes -= placed.file.size
+    def _leave_out(self, attachment: Attachment) -> None:
+        attachment.left_out = _NO_ROOM
+        self.sent.remove(attachment)
+        self._media_bytes -= attachment.file.size
 
     def _rewrite(self, index: int) -> None:
         message = self._originals[index]
         parts: list[Part] = list(message.content)
-        by_part: dict[int, list[Placed]] = {}
-        for placed in self._files[index]:
-            by_part.setdefault(placed.part, []).append(placed)
+        by_part: dict[int, list[Attachment]] = {}
+        for attachment in self._files[index]:
+            by_part.setdefault(attachment.part, []).append(attachment)
         for place, files in by_part.items():
             part = parts[place]
             parts[place] = _noted(part, files) if part.type == "tool_result" else files[0].file.part
         self._messages[index] = message.model_copy(update={"content": tuple(parts)})
 
 
-def _noted(result: ToolResultPart, files: list[Placed]) -> ToolResultPart:
+def _noted(result: ToolResultPart, files: list[Attachment]) -> ToolResultPart:
     notes = [f"[The {_label(f.file)} is not shown: {f.left_out}.]" for f in files if f.left_out]
     content = "\n".join(filter(None, (result.content, *notes)))
-    media = tuple(placed.file.part for placed in files if not placed.left_out)
+    media = tuple(attachment.file.part for attachment in files if not attachment.left_out)
     return result.model_copy(update={"content": content, "media": media})
 
 

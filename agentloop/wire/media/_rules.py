@@ -40,7 +40,6 @@ class MediaRules(NamedTuple):
     document_urls: bool = True
     max_image_bytes: float = math.inf
     max_document_bytes: float = math.inf
-    min_side_pixels: int = 0
     max_side_pixels: float = math.inf
     max_files: float = math.inf
     many_images: tuple[float, float] = (math.inf, math.inf)
@@ -56,7 +55,7 @@ class MediaRules(NamedTuple):
 TEXT_ONLY = MediaRules(image_types=(), document_types=())
 
 
-def objection(file: MediaFile, rules: MediaRules) -> str | None:
+def reason_to_refuse(file: MediaFile, rules: MediaRules) -> str | None:
     """Why the target cannot take this file in any request, if it cannot."""
     part = file.part
     plural, types, urls, max_bytes = {
@@ -86,9 +85,7 @@ def objection(file: MediaFile, rules: MediaRules) -> str | None:
         return f"it is {str(part.media_type)[:80]}, and the model takes {', '.join(types)}"
     if file.size > max_bytes:
         return f"it has {file.size:,} bytes as base64, and the limit is {max_bytes:,.0f}"
-    shape = " by ".join(map(str, file.sides))
     if any(side > rules.max_side_pixels for side in file.sides):
+        shape = " by ".join(map(str, file.sides))
         return f"it is {shape} pixels, and a side may have at most {rules.max_side_pixels:.0f}"
-    if any(side < rules.min_side_pixels for side in file.sides):
-        return f"it is {shape} pixels, and a side must have at least {rules.min_side_pixels}"
     return None

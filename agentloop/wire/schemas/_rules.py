@@ -25,8 +25,6 @@ class StrictRules(NamedTuple):
         recursion: Whether a definition may refer to itself.
         most_levels: Of objects within objects, as written.
         most_properties: In the whole schema, as is `most_enum_values`.
-        most_characters: Of all names of properties and definitions, and all listed values.
-        most_long_enum_characters: Of the values of one enum that has more than 250.
     """
 
     keywords: Collection[str] = ()
@@ -36,8 +34,6 @@ class StrictRules(NamedTuple):
     most_levels: int = 10
     most_properties: int = 5000
     most_enum_values: int = 1000
-    most_characters: int = 120_000
-    most_long_enum_characters: int = 15_000
 
 
 class SchemaRules(NamedTuple):

@@ -13,6 +13,12 @@ from agentloop.record import Json
 from agentloop.wire.schemas._nodes import admits_null, describe, types_of
 from agentloop.wire.schemas._rules import UNPORTABLE_REGEX, StrictRules
 
+# Of all names of properties and definitions, and all listed values.
+MAX_CHARACTERS = 120_000
+# An enum with more values than this has a limit of its own.
+LONG_ENUM_VALUES = 250
+MAX_LONG_ENUM_CHARACTERS = 15_000
+
 _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "enum", "const"}
 _STRUCTURE |= {"anyOf", "$ref", "$defs", "definitions", "title", "description"}
 _NOTES = {"default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema"}
@@ -98,8 +104,8 @@ class _Rewriter:
         self._enum_values += len(values)
         self._characters += characters
         _require(self._enum_values <= rules.most_enum_values)
-        _require(self._characters <= rules.most_characters)
-        _require(len(values) <= 250 or characters <= rules.most_long_enum_characters)
+        _require(self._characters <= MAX_CHARACTERS)
+        _require(len(values) <= LONG_ENUM_VALUES or characters <= MAX_LONG_ENUM_CHARACTERS)
 
     def _keywords(self, schema: Json) -> Json:
         node = schema.copy()

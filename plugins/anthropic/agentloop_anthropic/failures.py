@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from agentloop import errors
-from agentloop.wire import error_class, error_message
+from agentloop.wire import CONTEXT_OVERFLOW, error_class, error_message
 
 Kind = type[errors.ProviderError]
 
@@ -45,21 +45,13 @@ _STATUS_OF_LABEL = {
     "validationException": 400,
 }
 _BY_STATUS: dict[int | None, Kind] = {
-    413: errors.ContextLengthExceeded,
     424: errors.ProviderUnavailable,  # Bedrock's model failed
 }
 _OVERFLOW = (
-    r"(prompt|input) (is )?too long",  # Anthropic, Bedrock, Ollama, Z.ai
-    r"exceed context limit",  # Anthropic, of the prompt and max_tokens together
-    r"too many total text bytes",  # Bedrock
+    CONTEXT_OVERFLOW,
     r"context window exceeds limit",  # MiniMax
-    r"exceeded model token limit",  # Kimi
-    r"maximum (context|prompt|model) length",  # DeepSeek, OpenRouter, vLLM, xAI
     r"range of input length",  # Qwen
     r"prompt exceeds max length",  # Z.ai
-    r"(input|prompt) token count.{0,40} exceeds",  # Gemini and Copilot, behind gateways
-    r"(exceeds?|greater than|longer than) the (available |model's )?context",  # local servers
-    r"context[ _](length|window)[ _]exceeded",
 )
 # These bad requests have no code of their own.
 _BY_WORDING: dict[str, Kind] = {

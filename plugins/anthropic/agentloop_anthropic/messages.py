@@ -16,8 +16,8 @@ from agentloop_anthropic import blocks, hosted, replies
 from agentloop_anthropic.caching import MarkedMessage, with_inner_markers
 from agentloop_anthropic.failures import classify
 from agentloop_anthropic.hosted import Container
-from agentloop_anthropic.lessons import Feature, Lessons
 from agentloop_anthropic.models import traits_of
+from agentloop_anthropic.refusals import Feature, MessagesRefusals, guesses_at_max_tokens
 from agentloop_anthropic.replay import blocks_of
 from agentloop_anthropic.stream import MessagesStream
 from agentloop_anthropic.usage import read_usage
@@ -62,13 +62,15 @@ class MessagesCodec(Codec):
         self._author, self._betas = (provider, self.api, model), betas
         self._traits = traits_of(model, surely_claude=cloud)
         self._may_cut_prompts = self_hosted and not self._traits.is_claude
-        self._lessons = Lessons(refused={Feature.REQUEST_MARKER} if cloud else set())
+        self._refused = MessagesRefusals()
+        if cloud:
+            self._refused.features.add(Feature.REQUEST_MARKER)
         self._system_prompts = SystemPrompts()
         self.searches_tools = self._traits.searches_tools
         self.media = blocks.CLAUDE_MEDIA if self._traits.is_claude else blocks.ANY_MEDIA
 
     def _uses(self, feature: Feature) -> bool:
-        return feature not in self._lessons.refused
+        return feature not in self._refused.features
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Settle how a typed result is asked for, and keep edited history acceptable."""
@@ -109,7 +111,7 @@ class MessagesCodec(Codec):
         return None
 
     def _max_tokens(self, request: ModelRequest) -> int:
-        return min(request.max_tokens or DEFAULT_MAX_TOKENS, self._lessons.max_tokens)
+        return min(request.max_tokens or DEFAULT_MAX_TOKENS, self._refused.max_tokens)
 
     def encode_settings(self, request: ModelRequest, stream: bool) -> Mapping[str, Any]:
         """The fields that are set."""
@@ -148,9 +150,8 @@ class MessagesCodec(Codec):
     def _system_marker(self, request: ModelRequest) -> types.CacheControlEphemeralParam | None:
         """A marker of its own lets other conversations read the system prompt."""
         if marker := self._allowed_marker(request):
-            if self._system_prompts.is_repeated(
-                request, 3600 if marker.get("ttl") == "1h" else 300
-            ):
+            lifetime_seconds = 3600 if marker.get("ttl") == "1h" else 300
+            if self._system_prompts.is_repeated(request, lifetime_seconds):
                 return marker
         return self._cache_marker(request)
 
@@ -194,7 +195,7 @@ class MessagesCodec(Codec):
     def _output_config(self, request: ModelRequest) -> types.OutputConfigParam:
         config: types.OutputConfigParam = {}
         if (effort := request.reasoning_effort) is not None:
-            taken = effort in self._traits.efforts and effort not in self._lessons.refused_efforts
+            taken = effort in self._traits.efforts and effort not in self._refused.efforts
             if effort != "none" and effort != "minimal" and taken:
                 config["effort"] = effort
             else:
@@ -225,7 +226,7 @@ class MessagesCodec(Codec):
             for origin in self._own_origins(request):
                 if reported := origin.state.get("container"):
                     container = Container.reported(reported)
-                    gone = container.id in self._lessons.lost_containers or container.has_expired()
+                    gone = container.id in self._refused.lost_containers or container.has_expired()
                     return None if gone else container
         return None
 
@@ -252,7 +253,7 @@ class MessagesCodec(Codec):
 
     def can_replay(self, origin: Origin) -> bool:
         """Whether the server has yet to refuse this turn."""
-        return origin.checksum not in self._lessons.refused_turns
+        return self._refused.can_replay(origin)
 
     def replay(self, origin: Origin) -> Items:
         """One message, also for a turn that came as several replies."""
@@ -296,15 +297,15 @@ class MessagesCodec(Codec):
 
     def learn(self, error: ProviderError, request: ModelRequest) -> bool:
         """Do without whichever of our own choices the server has refused."""
-        lessons, container = self._lessons, self._container(request)
-        if container and lessons.learn_container(error, container):
+        refused, container = self._refused, self._container(request)
+        if container and refused.learn_container(error, container):
             return True
         if not isinstance(error, BadRequestError):
             return False
         learned = (
-            lessons.learn_max_tokens(error, self._max_tokens(request))
-            or lessons.learn_turns(error, self._own_origins(request))
-            or lessons.learn_feature(error, self._features_in(request), request.reasoning_effort)
+            refused.learn_max_tokens(error, self._max_tokens(request), guesses_at_max_tokens(error))
+            or refused.learn_turns(error, self._own_origins(request))
+            or refused.learn_feature(error, self._features_in(request), request.reasoning_effort)
         )
         if not self._uses(Feature.RICH_SCHEMAS):
             self.schemas = PLAINEST

@@ -1,6 +1,7 @@
 """The factory behind the provider `anthropic`."""
 
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from agentloop import Settings
 from agentloop.discovery import provider
@@ -61,10 +62,8 @@ def anthropic(settings: Settings) -> WireClient:
     model = settings.model or settings.require("ANTHROPIC_MODEL", DEFAULT_MODEL)
     if is_sdk_client(settings.http_client):
         return _through_sdk(settings.http_client, model, settings)
-    base, mark, query = settings.url("ANTHROPIC_BASE_URL", "https://api.anthropic.com").partition(
-        "?"
-    )
-    url = f"{base.removesuffix(PATH).removesuffix('/v1')}{PATH}{mark}{query}"
+    base = urlsplit(settings.url("ANTHROPIC_BASE_URL", "https://api.anthropic.com"))
+    url = base._replace(path=base.path.removesuffix(PATH).removesuffix("/v1") + PATH).geturl()
     headers = {"authorization": settings.secret(KEY).bearer(), "anthropic-version": API_VERSION}
     endpoint = Endpoint("anthropic", url, headers, KEY, KINDS, own_hosts=OWN_HOSTS)
     return WireClient(MessagesCodec(model, self_hosted=is_self_hosted(url)), endpoint, settings)

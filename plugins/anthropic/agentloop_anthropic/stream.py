@@ -1,5 +1,6 @@
 """Rebuilds a Messages reply from its events."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -108,17 +109,11 @@ class MessagesStream:
         self._blocks: list[_Block] = []
         self._at_index: dict[int | None, _Block] = {}
 
-    def feed(self, event: Any) -> Deltas:
+    def feed(self, event: Any) -> Sequence[Delta]:
         """Take one event."""
         deltas = self._read(event)
-        if self._tags is None:
-            return deltas
-        shown: list[Delta] = []
-        for delta in deltas:
-            shown += self._tags.feed(delta.text) if isinstance(delta, TextDelta) else [delta]
-        if event.get("type") in ("content_block_stop", "message_delta", "message_stop"):
-            shown += self._tags.finish()
-        return tuple(shown)
+        ends_text = event.get("type") in ("content_block_stop", "message_delta", "message_stop")
+        return self._tags.separate(deltas, ends_text=ends_text) if self._tags else deltas
 
     def _read(self, event: Json) -> Deltas:
         kind = event.get("type")

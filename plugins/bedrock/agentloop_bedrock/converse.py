@@ -19,11 +19,12 @@ from agentloop.wire import (
     Target,
     schema_in_prompt,
 )
+from agentloop.wire.refusals import Refusals
 from agentloop.wire.schemas import PLAINEST, SchemaRules, StrictRules
 from agentloop_bedrock import blocks, files, history, reasoning, replies
 from agentloop_bedrock.failures import classify
-from agentloop_bedrock.lessons import Feature, Lessons
 from agentloop_bedrock.models import traits_of
+from agentloop_bedrock.refusals import BLAMES_REASONING, BLAMES_REPLAY, MODEST_MAX_TOKENS, Feature
 from agentloop_bedrock.stream import ConverseStream, EventFraming
 
 MAX_STRICT_TOOLS = 20
@@ -71,7 +72,8 @@ class ConverseCodec(Codec):
         self._base_model, self._cache_ttl = base_model, cache_ttl
         self._system_prompts = SystemPrompts()
         self._traits = traits = traits_of(base_model or model)
-        self._lessons = Lessons(traits.max_tokens)
+        self._refused = Refusals(effort=Feature.EFFORT, replay=BLAMES_REPLAY)
+        self._refused.max_tokens = traits.max_tokens
         self.hosted_tools = frozenset(dict(traits.system_tools))
         self.media = files.rules_for(traits)
         self.schemas = SchemaRules(
@@ -81,7 +83,7 @@ class ConverseCodec(Codec):
         )
 
     def _uses(self, feature: Feature) -> bool:
-        return feature not in self._lessons.refused
+        return feature not in self._refused.features
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Settle how a typed result is asked for, and repair what spans several messages."""
@@ -161,7 +163,7 @@ class ConverseCodec(Codec):
         return {"cachePoint": {"type": "default"}}
 
     def _max_tokens(self, request: ModelRequest) -> int | None:
-        return request.max_tokens and min(request.max_tokens, self._lessons.max_tokens)
+        return request.max_tokens and min(request.max_tokens, self._refused.max_tokens)
 
     def _inference_config(self, request: ModelRequest) -> Json:
         config: Json = {"maxTokens": limit} if (limit := self._max_tokens(request)) else {}
@@ -187,12 +189,9 @@ class ConverseCodec(Codec):
         effort, traits = request.reasoning_effort, self._traits
         if effort is None:
             return {}
-        if (
-            not traits.reasoning
-            or effort not in set(traits.efforts) - self._lessons.refused_efforts
-        ):
+        if not traits.reasoning or effort not in set(traits.efforts) - self._refused.efforts:
             return None
-        limit = self._max_tokens(request) or self._lessons.max_tokens
+        limit = self._max_tokens(request) or self._refused.max_tokens
         fields = reasoning.fields_for(traits.reasoning, effort, request, limit, self._is_replayed)
         # Two forms of one field would be merged into a third that the model does not know.
         theirs = request.extra_body.get(MODEL_FIELDS) or ()
@@ -266,8 +265,7 @@ class ConverseCodec(Codec):
 
     def can_replay(self, origin: Origin) -> bool:
         """Whether the API takes this turn from a client, as far as is known."""
-        refused = origin.checksum in self._lessons.refused_turns
-        return not (refused or origin.state.get(replies.UNFIT_FOR_REPLAY))
+        return self._refused.can_replay(origin) and not origin.state.get(replies.UNFIT_FOR_REPLAY)
 
     def replay(self, origin: Origin) -> Items:
         """The turn, with the reasoning that this model takes back."""
@@ -318,14 +316,16 @@ class ConverseCodec(Codec):
         denied = error.status_code == 403 and "prompt caching" in str(error)
         if not (denied or isinstance(error, BadRequestError)):
             return False
-        lessons = self._lessons
+        refused = self._refused
+        limit = None if re.search(BLAMES_REASONING, str(error), re.I) else self._max_tokens(request)
         learned = (
-            lessons.learn_max_tokens(error, self._max_tokens(request))
-            or lessons.learn_turns(error, self._own_origins(request))
-            or lessons.learn_feature(error, self._features_in(request), request.reasoning_effort)
+            refused.learn_max_tokens(error, limit, MODEST_MAX_TOKENS)
+            or refused.learn_turns(error, self._own_origins(request))
+            or refused.learn_feature(error, self._features_in(request), request.reasoning_effort)
         )
-        for feature in lessons.refused & _WITHOUT.keys():
-            self._traits = self._traits._replace(**_WITHOUT[feature])
+        for feature, traits in _WITHOUT.items():
+            if not self._uses(feature):
+                self._traits = self._traits._replace(**traits)
         if not self._uses(Feature.RICH_SCHEMAS):
             self.schemas = PLAINEST
         return learned

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from agentloop import errors
-from agentloop.wire import error_class, error_message
+from agentloop.wire import CONTEXT_OVERFLOW, error_class, error_message
 
 Kind = type[errors.ProviderError]
 
@@ -19,17 +19,12 @@ _STATUS_OF_EXCEPTION = {
     "validationexception": 400,
 }
 _BY_STATUS: dict[int | None, Kind] = {
-    413: errors.ContextLengthExceeded,
     424: errors.ProviderUnavailable,  # the model failed
 }
 _OVERFLOW = (
-    r"(prompt|input) (is )?too long",  # Claude, and Bedrock itself
-    r"exceed context limit|too many total text bytes",
-    r"too many input tokens|input tokens (exceed|limit)|input token count.{0,40} exceeds",  # Nova
-    r"maximum (context|prompt|model) length|exceeded model token limit",  # open models
-    r"(exceeds?|greater than|longer than) the (available |model's )?context",
-    r"context[ _](length|window)[ _]exceeded|prompt.{0,20}expected maxLength",
-    r"length limit exceeded|request (entity|body) (is )?too large",
+    CONTEXT_OVERFLOW,
+    r"too many input tokens|input tokens (exceed|limit)",  # Nova
+    r"prompt.{0,20}expected maxLength|length limit exceeded|request (entity|body) (is )?too large",
 )
 # For requests that are refused as bad, whatever the model behind Bedrock has called them.
 _BY_WORDING: dict[str, Kind] = {

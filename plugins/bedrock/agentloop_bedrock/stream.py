@@ -143,14 +143,8 @@ class ConverseStream:
         """Take one event."""
         ((name, fields),) = event.items()
         deltas = self._read(name, fields)
-        if self._tags is None:
-            return deltas
-        shown: list[Delta] = []
-        for delta in deltas:
-            shown += self._tags.feed(delta.text) if isinstance(delta, TextDelta) else [delta]
-        if name in ("contentBlockStop", "messageStop"):
-            shown += self._tags.finish()
-        return shown
+        ends_text = name in ("contentBlockStop", "messageStop")
+        return self._tags.separate(deltas, ends_text=ends_text) if self._tags else deltas
 
     def _read(self, name: str, fields: Json) -> list[Delta]:
         index = fields.get("contentBlockIndex")

@@ -157,6 +157,14 @@ def test_a_refusal_of_our_choice_is_learned_once(
     assert len(refusals) == 1
 
 
+def test_the_status_of_a_refusal_is_not_taken_for_a_limit(on_bedrock, server):
+    refusal = Reply({"message": "Malformed input request: #/max_gen_len: too large"}, 400)
+    server.add(refusal, refusal, converse_reply("Hi"))
+    on_bedrock([], ARN).run("Hello")
+    limits = [sent.json["inferenceConfig"]["maxTokens"] for sent in server.requests]
+    assert limits == [16_000, 4096, 2048]
+
+
 def test_a_model_that_streams_no_tools_is_asked_plainly(on_bedrock, server, mode, purge):
     refusal = Reply({"message": "This model doesn't support tool use in streaming mode."}, 400)
     server.default = lambda r: refusal if r.path.endswith("-stream") else converse_reply("Hi")(r)

@@ -7,11 +7,12 @@ from agentloop.errors import BadRequestError, ConfigurationError, ProviderError,
 from agentloop.provider import ModelRequest, StopReason, ToolSchema, Usage
 from agentloop.transcript import Message, Origin
 from agentloop.wire import Codec, Decoded, Items, Json, Target, schema_in_prompt
+from agentloop.wire.refusals import Refusals
 from agentloop.wire.text_calls import CALL_IN_TEXT, with_call_in_text_failed
 from agentloop_gemini import contents, hosted
 from agentloop_gemini.failures import classify
-from agentloop_gemini.lessons import Feature, Lessons
 from agentloop_gemini.models import traits_of
+from agentloop_gemini.refusals import BLAMES_REPLAY, MODEST_MAX_TOKENS, Feature
 from agentloop_gemini.replies import CONTINUATION, joined_text, read_reply
 from agentloop_gemini.schemas import BASIC_SCHEMAS, SCHEMAS, fitted
 from agentloop_gemini.stream import GeminiStream
@@ -31,10 +32,11 @@ class GeminiCodec(Codec):
         super().__init__(model)
         # One service does not take the other's signatures.
         self.api = "vertex-generate-content" if vertex else "generate-content"
-        self._vertex, self._traits, self._lessons = vertex, traits_of(model), Lessons()
+        self._vertex, self._traits = vertex, traits_of(model)
+        self._refused = Refusals(effort=Feature.EFFORT, replay=BLAMES_REPLAY)
 
     def _has(self, feature: Feature, since: float = 0) -> bool:
-        return self._traits.version >= since and feature not in self._lessons.refused
+        return self._traits.version >= since and feature not in self._refused.features
 
     def adapt(self, request: ModelRequest) -> ModelRequest:
         """Withdraw the hosted tools that `tool_choice` forbids, and place the output schema."""
@@ -83,10 +85,10 @@ class GeminiCodec(Codec):
         )
 
     def _max_tokens(self, request: ModelRequest) -> int | None:
-        return request.max_tokens and min(request.max_tokens, self._lessons.max_tokens)
+        return request.max_tokens and min(request.max_tokens, self._refused.max_tokens)
 
     def _effort_fields(self, effort: str | None) -> Json | None:
-        known = effort and effort not in self._lessons.refused_efforts
+        known = effort and effort not in self._refused.efforts
         return self._traits.thinking(effort) if effort and known else None
 
     def _thinking(self, effort: str | None) -> Json:
@@ -118,11 +120,8 @@ class GeminiCodec(Codec):
     def _continuation(self, request: ModelRequest) -> Any:
         """A turn that the server broke off goes on from its token, under the same request."""
         if request.messages and (last := request.messages[-1]).stop_reason is StopReason.PAUSED:
-            if (
-                (origin := last.intact_origin())
-                and self._is_own(origin)
-                and self.can_replay(origin)
-            ):
+            origin = last.intact_origin()
+            if origin and self._is_own(origin) and self.can_replay(origin):
                 return origin.state.get(CONTINUATION)
         return None
 
@@ -150,9 +149,7 @@ class GeminiCodec(Codec):
 
     def can_replay(self, origin: Origin) -> bool:
         """Not a turn that was refused, or one with a call that the server never saw."""
-        return not (
-            origin.state.get(CALL_IN_TEXT) or origin.checksum in self._lessons.refused_turns
-        )
+        return self._refused.can_replay(origin) and not origin.state.get(CALL_IN_TEXT)
 
     def replay(self, origin: Origin) -> Items:
         """One turn, also if it took several replies. The server holds an unfinished one."""
@@ -195,7 +192,7 @@ class GeminiCodec(Codec):
         """Give up what the refusal blames, if that was our choice."""
         if not isinstance(error, BadRequestError):
             return False
-        words, lessons, request = str(error), self._lessons, self.adapt(request)
+        words, refused, request = str(error), self._refused, self.adapt(request)
         if limit := re.search(r"payload size exceeds the limit: (\d+)", words):
             was = self.media.max_request_bytes
             self.media = self.media._replace(max_request_bytes=min(was, int(limit[1])))
@@ -205,9 +202,9 @@ class GeminiCodec(Codec):
             return True
         origins = [m.origin for m in request.messages if m.origin and self._is_own(m.origin)]
         learned = (
-            lessons.learn_max_tokens(words, self._max_tokens(request))
-            or lessons.learn_turns(words, origins)
-            or lessons.learn_feature(words, self._features(request), request.reasoning_effort)
+            refused.learn_max_tokens(error, self._max_tokens(request), MODEST_MAX_TOKENS)
+            or refused.learn_turns(error, origins)
+            or refused.learn_feature(error, self._features(request), request.reasoning_effort)
         )
         self.schemas = self.schemas if self._has(Feature.RICH_SCHEMAS) else BASIC_SCHEMAS
         return learned

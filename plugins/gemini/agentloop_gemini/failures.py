@@ -24,7 +24,6 @@ _STATUS_OF_NAME = {
     "DEADLINE_EXCEEDED": 504,
 }
 _BY_STATUS: dict[int | None, Kind] = {
-    413: errors.ContextLengthExceeded,
     499: errors.ProviderUnavailable,  # the server cancelled its own work
 }
 _OVERFLOW = (

@@ -144,8 +144,8 @@ class LocalClient(Client):
     def _concluded(
         self, request: ModelRequest, task: Task, reply: Reply, progress: Progress
     ) -> ModelResponse:
-        most_calls = 1 if request.parallel_tool_calls is False else None
-        content = reply.parts(0 if request.tool_choice == "none" else most_calls)
+        max_calls = 1 if request.parallel_tool_calls is False else None
+        content = reply.parts(0 if request.tool_choice == "none" else max_calls)
         stop = StopReason.END_TURN if progress.ended else StopReason.MAX_TOKENS
         stop = StopReason.STOP_SEQUENCE if reply.stopped else stop
         if stop is not StopReason.MAX_TOKENS:

@@ -52,12 +52,12 @@ class Reply:
         self._last = True
         return self.feed("")
 
-    def parts(self, most_calls: int | None = None) -> list[Part]:
+    def parts(self, max_calls: int | None = None) -> list[Part]:
         """The content of the finished reply."""
         parts: list[Part] = [ThinkingPart(text=self._thinking)] if self._thinking.strip() else []
         parts += [TextPart(text=self._text)] if self._text else []
         if self.calling and self._syntax:
-            parts += list(self._syntax.read(self._held))[:most_calls]
+            parts += list(self._syntax.read(self._held))[:max_calls]
         return parts
 
     def _at_start(self) -> Deltas:

@@ -15,7 +15,7 @@ from agentloop_openai.chat_stream import ChatStream
 from agentloop_openai.codec import OpenAIStyleCodec, refuse_media, said_in, without
 from agentloop_openai.failures import failure_in
 from agentloop_openai.quirks import NINE_CHARACTERS, Quirks
-from agentloop_openai.readings import read_usage
+from agentloop_openai.usage import read_usage
 
 if TYPE_CHECKING:
     from openai.types import chat as sdk

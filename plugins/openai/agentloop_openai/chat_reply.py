@@ -12,7 +12,7 @@ from agentloop.wire.think_tags import split_thinking
 from agentloop_openai.codec import arguments_text
 from agentloop_openai.endings import is_normal, is_open, judge_ending, stop_reason
 from agentloop_openai.fragments import without_repeats
-from agentloop_openai.readings import read_citations
+from agentloop_openai.usage import read_citations
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletionMessageFunctionToolCallParam

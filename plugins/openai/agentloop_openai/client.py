@@ -14,7 +14,7 @@ from agentloop.errors import BadRequestError, InsufficientCredits, ProviderError
 from agentloop.provider import ModelRequest
 from agentloop.retry import Retry, attempts
 from agentloop.wire import WireClient
-from agentloop_openai.lessons import MAX_TOKENS_FIELDS
+from agentloop_openai.refusals import MAX_TOKENS_FIELDS
 
 _NO_ROOM = (
     r"max_\w*tokens.{0,60}(too large|greater|larger|exceed)|max_new_tokens|\(TPM\): Limit"

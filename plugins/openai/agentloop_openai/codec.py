@@ -27,9 +27,9 @@ from agentloop.wire import Codec, Decoded, Json, SystemPrompts, schema_in_prompt
 from agentloop.wire.text_calls import CALL_IN_TEXT, with_call_in_text_failed
 from agentloop.wire.truncation import check_prompt
 from agentloop_openai.failures import classify
-from agentloop_openai.lessons import lessons
 from agentloop_openai.models import model_named
 from agentloop_openai.quirks import BASIC_SCHEMAS, Quirks
+from agentloop_openai.refusals import likely_quirks
 
 _CACHE_SECONDS = 30 * 60
 _PLACE = ("city", "region", "country", "timezone")
@@ -85,7 +85,7 @@ class OpenAIStyleCodec(Codec):
         return classify(body, status)
 
     def learn(self, error: ProviderError, request: ModelRequest) -> bool:
-        """Take the first lesson that is new."""
+        """Adopt the first of the likely quirks that is new."""
         # Servers answer 500 when a model's template or their grammar compiler refuses a request.
         if not isinstance(error, BadRequestError | ProviderUnavailable):
             return False
@@ -93,7 +93,7 @@ class OpenAIStyleCodec(Codec):
         if isinstance(error, ProviderUnavailable) and not re.search(_TEMPLATE_FAULT, words):
             return False
         sent = self.encode_settings(adapted, stream=True)
-        for quirks in lessons(error, request, sent, self.quirks):
+        for quirks in likely_quirks(error, request, sent, self.quirks):
             if quirks != self.quirks:
                 self.take(quirks)
                 return True
@@ -146,7 +146,7 @@ class OpenAIStyleCodec(Codec):
             return {}
         for name in names:
             if name not in quirks.refused:
-                return {name: min(allowance, quirks.most_tokens)}
+                return {name: min(allowance, quirks.max_tokens)}
         self.ignore("max_tokens")
         return {}
 

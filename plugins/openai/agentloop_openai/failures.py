@@ -70,7 +70,6 @@ _LASTING: dict[str, Kind] = {
     ),
 }
 _BY_STATUS: dict[int | None, Kind] = {
-    413: errors.ContextLengthExceeded,
     498: errors.ProviderUnavailable,  # Groq's flex tier is full
 }
 _REQUEST_AT_FAULT = r"invalid|image|policy|mismatch|content_filter"

@@ -43,7 +43,7 @@ class Quirks(NamedTuple):
         system_role: Whether it takes a system message.
         blank_result: What stands for a result that has no text.
         always_stream: Whether it must be asked for a stream.
-        most_tokens: The largest `max_tokens` that it takes.
+        max_tokens: The largest `max_tokens` that it takes.
         no_limit_from: A `max_tokens` of this size or more is left out, as its own limit is lower.
         tools_need_no_effort: Whether it takes tools only with the effort "none".
         refused: Fields of a request that it refuses, and efforts, as "reasoning_effort=none".
@@ -68,7 +68,7 @@ class Quirks(NamedTuple):
     system_role: bool = True
     blank_result: str = ""
     always_stream: bool = False
-    most_tokens: float = math.inf
+    max_tokens: float = math.inf
     no_limit_from: float = math.inf
     tools_need_no_effort: bool = False
     refused: Set[str] = frozenset()

@@ -17,8 +17,8 @@ from agentloop.wire.think_tags import split_thinking
 from agentloop_openai.codec import arguments_text
 from agentloop_openai.endings import is_normal, is_open, judge_ending
 from agentloop_openai.fragments import without_repeats
-from agentloop_openai.readings import read_citations, read_usage
 from agentloop_openai.responses_replay import containers, replayable
+from agentloop_openai.usage import read_citations, read_usage
 
 _UNFINISHED = ("incomplete", "in_progress", "queued")
 _BILLED = ("web_search_call", "file_search_call", "code_interpreter_call")

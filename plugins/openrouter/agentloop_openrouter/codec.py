@@ -5,7 +5,7 @@ from typing import Any
 from agentloop_openai import ChatCodec, Quirks
 from agentloop_openai.codec import approximate, hosted_options
 from agentloop_openai.failures import error_detail
-from agentloop_openai.readings import count
+from agentloop_openai.usage import count
 
 from agentloop.errors import BadRequestError, ProviderError
 from agentloop.provider import HostedTool, ModelRequest, Usage

@@ -1,6 +1,6 @@
-"""Reads from a refusal what to send differently. Each lesson is a change to the server's `Quirks`.
+"""Reads from a server's refusal what to send differently. The result is a change to its `Quirks`.
 
-A lesson holds for the life of the client, so each needs words that name its cause, and one about
+A change holds for the life of the client, so each needs words that name its cause, and one about
 a field applies only if the request had that field.
 """
 
@@ -71,7 +71,7 @@ _STATED_WINDOW = (
 )
 
 
-def lessons(
+def likely_quirks(
     error: ProviderError, request: ModelRequest, sent: Collection[str], quirks: Quirks
 ) -> Iterator[Quirks]:
     """The quirks that may explain a refusal, likeliest first. `sent` names the request's fields."""
@@ -110,7 +110,7 @@ def _about_max_tokens(
         return
     stated = [int(number) for number in re.findall(_STATED_LIMIT, words)]
     if stated and stated[0] < allowance:
-        yield quirks._replace(most_tokens=stated[0])
+        yield quirks._replace(max_tokens=stated[0])
     elif field in words and re.search(_UNKNOWN_FIELD, words) and str(allowance) not in words:
         yield quirks.refusing(field)
     elif allowance > _SMALLEST_USUAL_LIMIT and _may_be_too_large(words):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from agentloop.errors import BadRequestError, ContextLengthExceeded, ProviderError
 from agentloop.transcript import Message
-from agentloop.wire.media._filter import MediaFilter, Placed
+from agentloop.wire.media._filter import Attachment, MediaFilter
 from agentloop.wire.media._rules import MediaRules
 
 MAX_REFUSED_FILES = 4096
@@ -34,49 +34,49 @@ _MAX_SIDE = r"dimensions? exceeds? max\w* allowed size: (\d+)"
 _MAX_IMAGE_BYTES = r"image exceeds.{0,60}> (\d+) bytes"
 
 
-class Lessons(NamedTuple):
+class LearnedLimits(NamedTuple):
     """Limits that are tighter than those declared, and the keys of single refused files."""
 
-    limits: tuple[tuple[str, float | tuple[()]], ...] = ()
+    fields: tuple[tuple[str, float | tuple[()]], ...] = ()
     refused: tuple[int, ...] = ()
 
-    def limited(self, name: str, value: float | tuple[()]) -> "Lessons":
+    def limited(self, name: str, value: float | tuple[()]) -> "LearnedLimits":
         """With one more field of `MediaRules` changed."""
-        return self._replace(limits=tuple({**dict(self.limits), name: value}.items()))
+        return self._replace(fields=tuple({**dict(self.fields), name: value}.items()))
 
-    def without(self, files: list[Placed]) -> "Lessons":
+    def without(self, files: list[Attachment]) -> "LearnedLimits":
         """With these files refused too."""
-        keys = (*self.refused, *(placed.file.key for placed in files))
+        keys = (*self.refused, *(attachment.file.key for attachment in files))
         return self._replace(refused=keys[-MAX_REFUSED_FILES:])
 
 
-class MediaChoice:
-    """A run's filter, which is replaced when the rules or the lessons change."""
+class CurrentFilter:
+    """A run's filter, which is replaced when the rules or the learned limits change."""
 
     def __init__(self) -> None:
-        self._basis: tuple[MediaRules, Lessons] = MediaRules(), Lessons()
+        self._basis: tuple[MediaRules, LearnedLimits] = MediaRules(), LearnedLimits()
         self.filter = _filter(*self._basis)
 
     def apply(
-        self, messages: tuple[Message, ...], declared: MediaRules, lessons: Lessons
+        self, messages: tuple[Message, ...], declared: MediaRules, limits: LearnedLimits
     ) -> tuple[Message, ...]:
         """The messages to send."""
-        if (declared, lessons) != self._basis:
-            self._basis, self.filter = (declared, lessons), _filter(declared, lessons)
+        if (declared, limits) != self._basis:
+            self._basis, self.filter = (declared, limits), _filter(declared, limits)
         return self.filter.apply(messages)
 
 
-def _filter(declared: MediaRules, lessons: Lessons) -> MediaFilter:
-    rules = declared._replace(**dict(lessons.limits))  # type: ignore[arg-type]
-    return MediaFilter(declared, rules, lessons.refused)
+def _filter(declared: MediaRules, limits: LearnedLimits) -> MediaFilter:
+    rules = declared._replace(**dict(limits.fields))  # type: ignore[arg-type]
+    return MediaFilter(declared, rules, limits.refused)
 
 
-class Trial:
-    """The search for acceptable media in one call. `lessons` is what the next attempt assumes."""
+class MediaSearch:
+    """The search for acceptable media in one call. `limits` is what the next attempt assumes."""
 
-    def __init__(self, known: Lessons) -> None:
-        self.lessons = self.known = known
-        self._guesses: Iterator[Lessons] | None = None
+    def __init__(self, known: LearnedLimits) -> None:
+        self.limits = self.known = known
+        self._guesses: Iterator[LearnedLimits] | None = None
 
     def advance(
         self,
@@ -89,16 +89,16 @@ class Trial:
         words = str(error).lower()
         if not _may_concern_media(error, words):
             return False
-        from_tools = [placed for placed in refused.sent if placed.from_tool]
-        for stated in _stated_limits(error, words, self.lessons, refused) if from_tools else ():
+        from_tools = [attachment for attachment in refused.sent if attachment.from_tool]
+        for stated in _stated_limits(error, words, self.limits, refused) if from_tools else ():
             tighter = _filter(declared, stated)
             tighter.apply(messages)
             if len(tighter.sent) < len(refused.sent):
-                self.lessons = stated
+                self.limits = stated
                 return True
-        self._guesses = self._guesses or _guesses(words, self.lessons, from_tools)
+        self._guesses = self._guesses or _guesses(words, self.limits, from_tools)
         guess = next(self._guesses, None)
-        self.lessons = guess or self.lessons
+        self.limits = guess or self.limits
         return guess is not None
 
 
@@ -112,8 +112,8 @@ def _may_concern_media(error: ProviderError, words: str) -> bool:
 
 
 def _stated_limits(
-    error: ProviderError, words: str, known: Lessons, refused: MediaFilter
-) -> Iterator[Lessons]:
+    error: ProviderError, words: str, known: LearnedLimits, refused: MediaFilter
+) -> Iterator[LearnedLimits]:
     for name, kind in (
         ("image_types", _IMAGES),
         ("document_types", "pdf|document|file"),
@@ -135,13 +135,13 @@ def _stated_limits(
         yield known.limited("max_request_bytes", refused.request_bytes() * 0.75)
 
 
-def _guesses(words: str, known: Lessons, files: list[Placed]) -> Iterator[Lessons]:
+def _guesses(words: str, known: LearnedLimits, files: list[Attachment]) -> Iterator[LearnedLimits]:
     """Without the newest of the files that the words point to, then the older ones, then all."""
     kinds = {kind for kind, wording in _KINDS.items() if re.search(wording, words)}
-    named = [placed for placed in files if placed.file.part.type in kinds] or files
-    newest = [placed for placed in named if placed.message == named[-1].message]
+    named = [attachment for attachment in files if attachment.file.part.type in kinds] or files
+    newest = [attachment for attachment in named if attachment.message == named[-1].message]
     older = named[: len(named) - len(newest)]
-    tried: list[list[Placed]] = [[]]
+    tried: list[list[Attachment]] = [[]]
     for suspects in (newest, older, named, files):
         if suspects not in tried:
             tried.append(suspects)
