@@ -6,7 +6,7 @@ that builds on this must depend on PyNaCl, which the core does not install.
 
 from agentloop.store.database._backend import (
     Backend,
-    Hold,
+    BackendClaim,
     Holder,
     Mailbox,
     Query,
@@ -17,8 +17,8 @@ from agentloop.store.database._store import DatabaseStore
 
 __all__ = [
     "Backend",
+    "BackendClaim",
     "DatabaseStore",
-    "Hold",
     "Holder",
     "Mailbox",
     "Query",

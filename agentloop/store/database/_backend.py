@@ -1,6 +1,6 @@
 """What `DatabaseStore` asks of a database. Any thread may call, and failures are `StoreError`s.
 
-A conversation counts as stored once it has an entry. Until then, only `take` and `holder` see it.
+A conversation counts as stored once it has an entry. Until then, only `claim` and `holder` see it.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class Query(NamedTuple):
     before: int | None = None
 
 
-class Hold(Protocol):
+class BackendClaim(Protocol):
     """A claim, as the database keeps it. Once it is lost, writes raise `claim_lost`.
 
     A write that is given a `context` also takes the conversation's provider and model from it, and
@@ -48,7 +48,7 @@ class Hold(Protocol):
     def release(self, summary: ConversationSummary, context: ConversationContext | None) -> None:
         """Store the summary and end the claim. Without a `context`, restore the earlier status."""
 
-    def drop(self) -> None:
+    def abandon(self) -> None:
         """Let the claim lapse, if it has not ended. This never fails."""
 
 
@@ -82,7 +82,9 @@ class Backend(Protocol):
     def mailbox(self) -> Mailbox:
         """Its letters."""
 
-    def take(self, context: ConversationContext, holder: Holder) -> tuple[Hold, Sequence[str]]:
+    def claim(
+        self, context: ConversationContext, holder: Holder
+    ) -> tuple[BackendClaim, Sequence[str]]:
         """Claim a conversation and give its entries' JSON, or raise `conversation_busy`.
 
         Only a conversation that is not yet stored is described by `context`.

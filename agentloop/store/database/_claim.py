@@ -24,7 +24,7 @@ class DatabaseClaim:
         self._context, self._listener, self._token = context, listener, random_id()
         listener.expect(self._token)
         try:
-            self._hold, stored = backend.take(context, Holder(self._token, listener.address))
+            self._claim, stored = backend.claim(context, Holder(self._token, listener.address))
         except BaseException:
             listener.forget(self._token)
             raise
@@ -50,14 +50,14 @@ class DatabaseClaim:
         # A guard that refuses the run may have been charged for a model call.
         acts = self._is_new or not all(isinstance(entry, Charge) for entry in entries)
         listing = self._listing() if acts else self._listed
-        self._hold.append(entries, None if listing == self._listed else listing)
+        self._claim.append(entries, None if listing == self._listed else listing)
         self._listed = listing
 
     def release(self, summary: ConversationSummary) -> None:
         """Store the summary, and give up the claim even if that fails."""
         refused = summary.status in ("error", "blocked") and not summary.iterations
         try:
-            self._hold.release(summary, None if refused and not self._listed else self._listing())
+            self._claim.release(summary, None if refused and not self._listed else self._listing())
         finally:
             self._end()
 
@@ -68,7 +68,7 @@ class DatabaseClaim:
 
     def _end(self) -> None:
         self._listener.forget(self._token)
-        self._hold.drop()
+        self._claim.abandon()
 
 
 def _last_reply(entries: Sequence[Entry]) -> Charge | None:

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, ClassVar
@@ -29,7 +29,7 @@ from agentloop.transcript import Entry, Message, ToolCallPart, ToolResultPart, T
 
 Opener = Callable[[], Any]
 
-PATIENCE_SECONDS = 30.0
+TIMEOUT_SECONDS = 30.0
 AWKWARD_TEXT = "'; DROP TABLE entries; -- \0 \\u0000 \" \n \u2028 \u00e9 \U0001f4e6 %s {}"
 HELLO, LATE = Message.from_prompt("Hello", id="hello"), Message.from_prompt("Late", id="late")
 
@@ -97,7 +97,7 @@ def _hold_and_write_late(opener: Opener, pipe: Connection) -> None:
 
 def next_from(pipe: Any) -> Any:
     """What the other process says next."""
-    assert pipe.poll(PATIENCE_SECONDS), "The other process did not answer."
+    assert pipe.poll(TIMEOUT_SECONDS), "The other process did not answer."
     return pipe.recv()
 
 
@@ -211,7 +211,7 @@ class StoreConformance:
 
         def count_up(racer: Store) -> None:
             for _ in range(8):
-                claim = claim_within(racer, PATIENCE_SECONDS)
+                claim = claim_within(racer, TIMEOUT_SECONDS)
                 assert claim, "The conversation never became free."
                 claim.append([Message.from_prompt(str(len(claim.transcript.messages)))])
                 release(claim)
@@ -226,7 +226,7 @@ class StoreConformance:
         """What `append` has returned from is stored."""
         with in_another_process(_hold_and_write_late, opener):
             assert claim_within(store, 0) is None
-        claim = claim_within(store, 2 * self.lapse_seconds + 2)
+        claim = claim_within(store, self.lapse_seconds + TIMEOUT_SECONDS)
         assert claim, "The conversation never became free."
         release(claim)
         assert claim.transcript.messages == [HELLO]
@@ -244,7 +244,7 @@ class StoreConformance:
             os.kill(process.pid, signal.SIGCONT)
             pipe.send("write")
             next_from(pipe)
-        claim = successor or claim_within(store, 2 * self.lapse_seconds + 2)
+        claim = successor or claim_within(store, self.lapse_seconds + TIMEOUT_SECONDS)
         assert claim, "The conversation never became free."
         release(claim)
         assert stored_in(store).messages == ([HELLO] if successor else [HELLO, LATE])
@@ -269,8 +269,7 @@ class StoreConformance:
 
 
 def _opened(opener: Opener) -> Iterator[Any]:
-    with ExitStack() as stack:
-        store = opener()
-        if hasattr(store, "close"):
-            stack.callback(store.close)
-        yield store
+    store = opener()
+    yield store
+    if hasattr(store, "close"):
+        store.close()

@@ -31,7 +31,7 @@ from agentloop.testing._modes import MODES, Mode
 from agentloop.testing.conformance._claims import (
     AWKWARD_TEXT,
     HELLO,
-    PATIENCE_SECONDS,
+    TIMEOUT_SECONDS,
     Opener,
     StoreConformance,
     context_of,
@@ -219,14 +219,14 @@ class DatabaseStoreConformance(StoreConformance):
 
         def wait() -> None:
             waiting.set()
-            finish.wait(PATIENCE_SECONDS)
+            finish.wait(TIMEOUT_SECONDS)
 
         client = FakeClient(call("wait"), "Done.")
         agent = Agent([wait], client=client, store=store, hooks=[Censor()])
         with ThreadPoolExecutor(1) as pool:
             run = pool.submit(mode.run, agent, conversation_id="c")
             try:
-                assert waiting.wait(PATIENCE_SECONDS)
+                assert waiting.wait(TIMEOUT_SECONDS)
                 for sender in store, other:
                     message_id = sender.send("c", f"secret {AWKWARD_TEXT}")
                     assert other.load("c").inbox[-1].id == message_id

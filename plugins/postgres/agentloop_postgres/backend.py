@@ -8,9 +8,9 @@ from psycopg.rows import DictRow
 from agentloop.store import ConversationInfo
 from agentloop.store.database import Holder, Query, conversation_busy
 from agentloop.summary import ConversationContext
+from agentloop_postgres.claim import PostgresClaim
 from agentloop_postgres.columns import damaged, decompress, from_column, to_column
 from agentloop_postgres.database import Database
-from agentloop_postgres.hold import PostgresHold
 from agentloop_postgres.leases import Leases
 from agentloop_postgres.mailbox import PostgresMailbox
 from agentloop_postgres.schema import IS_LIVE
@@ -69,16 +69,18 @@ class PostgresBackend:
         self.mailbox = PostgresMailbox(database)
         self._leases: dict[int, Leases] = {}
 
-    def take(self, context: ConversationContext, holder: Holder) -> tuple[PostgresHold, list[str]]:
+    def claim(
+        self, context: ConversationContext, holder: Holder
+    ) -> tuple[PostgresClaim, list[str]]:
         """Claim a conversation. A forked child renews its own claims, and never its parent's."""
         leases = self._leases.setdefault(os.getpid(), Leases(self._database, self._lease_seconds))
-        hold = PostgresHold(self._database, leases, context, holder)
+        claim = PostgresClaim(self._database, leases, context, holder)
         try:
-            stored = self.entries(context.conversation_id, 0) if hold.length else []
+            stored = self.entries(context.conversation_id, 0) if claim.length else []
         except BaseException:
-            hold.drop()
+            claim.abandon()
             raise
-        return hold, stored or []
+        return claim, stored or []
 
     def holder(self, conversation_id: str) -> Holder | None:
         """The live claim. One that has lapsed is revoked, in case its process is only frozen."""

@@ -24,7 +24,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.01, 0.25
 POOL_WAIT_SECONDS = 1.0
 
 # Connection failures, deadlocks and other conflicts, too many connections, and shutdowns.
-_PASSING_STATES = "08", "40", "53300", "57P0"
+_TRANSIENT_STATES = "08", "40", "53300", "57P0"
 _ADVICE = {
     "42501": "Its role needs the right to create the schema, or to use the tables in it.",
     "53100": "Free some disk space, then resume the conversation.",
@@ -51,18 +51,18 @@ class Database:
         raise failure  # here, so that it is not chained to an error that holds the password
 
     def run(
-        self, statement: str, values: Mapping[str, Any], *, patient: bool = True
+        self, statement: str, values: Mapping[str, Any], *, retry: bool = True
     ) -> list[DictRow]:
         """Commit one statement, in which "{schema}" is ours, and give its rows."""
         query = statement.format(schema=self._schema)
-        give_up_at = time.monotonic() + (self._outage_seconds if patient else 0)
+        give_up_at = time.monotonic() + (self._outage_seconds if retry else 0)
         pause = FIRST_PAUSE_SECONDS
         while True:
             try:
                 return self._run_once(query, values)
             except psycopg.Error as error:
                 failure = self._failure(error)
-                if not _may_pass(error) or time.monotonic() >= give_up_at:
+                if not _is_transient(error) or time.monotonic() >= give_up_at:
                     break
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
@@ -105,7 +105,7 @@ class Database:
         return StoreError(f"The store {self._dsn.location} failed: {cause}. {advice}".strip())
 
 
-def _may_pass(error: psycopg.Error) -> bool:
+def _is_transient(error: psycopg.Error) -> bool:
     if error.sqlstate is None:
         return isinstance(error, psycopg.OperationalError)
-    return error.sqlstate.startswith(_PASSING_STATES)
+    return error.sqlstate.startswith(_TRANSIENT_STATES)

@@ -43,4 +43,4 @@ class PostgresMailbox:
 
     def discard(self, letter_id: int) -> None:
         """Remove the letter, unless that means waiting for the database."""
-        self._run(_DISCARD, {"id": letter_id}, patient=False)
+        self._run(_DISCARD, {"id": letter_id}, retry=False)

@@ -6,8 +6,8 @@ from agentloop.store import ConversationInfo
 from agentloop.store.database import Holder, Query, conversation_busy
 from agentloop.summary import ConversationContext
 from agentloop_sqlite import rows
+from agentloop_sqlite.claim import SQLiteClaim
 from agentloop_sqlite.database import Database
-from agentloop_sqlite.hold import SQLiteHold
 from agentloop_sqlite.mailbox import SQLiteMailbox
 
 _FILTERS = {
@@ -34,14 +34,14 @@ class SQLiteBackend:
         self._database, self._is_alive = database, database.locks.is_alive
         self.mailbox = SQLiteMailbox(database)
 
-    def take(self, context: ConversationContext, holder: Holder) -> tuple[SQLiteHold, list[str]]:
+    def claim(self, context: ConversationContext, holder: Holder) -> tuple[SQLiteClaim, list[str]]:
         """Claim a conversation."""
-        hold = SQLiteHold(self._database, context.conversation_id, holder)
+        claim = SQLiteClaim(self._database, context.conversation_id, holder)
         try:
             with self._database.transaction(write=True) as connection:
-                return hold, hold.take(connection, context)
+                return claim, claim.acquire(connection, context)
         except BaseException:
-            hold.drop()
+            claim.abandon()
             raise
 
     def holder(self, conversation_id: str) -> Holder | None:

@@ -44,12 +44,12 @@ class Database:
         self.path, self._log = path, f"{path}-wal"
         self.mutex, self.locks = Lock(), LockFile(path)
         self._connection: sqlite3.Connection | None = None
-        self._guards: list[LockableFile] = []
+        self._in_use_locks: list[LockableFile] = []
         self._closed = False
-        with _OPENING, self.explained():
+        with _OPENING, self.as_store_errors():
             _create_private(Path(path))
             self._files = {path: os.stat(path)}
-            _guard_forks()
+            _register_fork_handlers()
             _DATABASES.add(self)
         with self.connection(write=True):
             pass
@@ -57,7 +57,7 @@ class Database:
     @contextmanager
     def connection(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         """The connection, for this thread alone. Failures become `StoreError`."""
-        with self.mutex, self.explained():
+        with self.mutex, self.as_store_errors():
             if self._closed:
                 raise StoreError(f"The store {self.path} is closed.")
             # SQLite would go on committing to a file that nobody can open again.
@@ -65,7 +65,7 @@ class Database:
                 if not is_still_there(path, identity):
                     raise StoreError(f"{path} was removed or replaced. Open the store again.")
             write = write or self._connection is None
-            with self.locks.turn(write=write, patience_seconds=BUSY_SECONDS):
+            with self.locks.access(write=write, timeout_seconds=BUSY_SECONDS):
                 yield self._connection or self._connect()
 
     @contextmanager
@@ -86,15 +86,15 @@ class Database:
         """Close the connection until it is next needed. The caller holds `mutex`."""
         if self._connection:
             with ExitStack() as stack:
-                # The last to close makes a checkpoint, which is a write. If the turn cannot be had,
-                # the files are gone or someone else has them open, so there is none.
+                # The last to close makes a checkpoint, which is a write. If the lock cannot be had,
+                # the files are gone or someone else has them open, so it makes none.
                 with suppress(OSError):
-                    stack.enter_context(self.locks.turn(write=True, patience_seconds=BUSY_SECONDS))
+                    stack.enter_context(self.locks.access(write=True, timeout_seconds=BUSY_SECONDS))
                 self._close_files()
 
     def _close_files(self) -> None:
-        while self._guards:  # first, or SQLite would take them for another connection's
-            self._guards.pop().close()
+        while self._in_use_locks:  # first, or SQLite would take them for another connection's
+            self._in_use_locks.pop().close()
         connection, self._connection = self._connection, None
         self._files.pop(self._log, None)
         if connection:
@@ -114,8 +114,8 @@ class Database:
             _use_write_ahead_log(connection)
             self._files[self._log] = os.stat(self._log)
             for suffix, offset in IN_USE_BYTES.items():
-                self._guards.append(LockableFile(self.path + suffix, os.O_RDONLY))
-                if not self._guards[-1].try_lock(offset, shared=True):
+                self._in_use_locks.append(LockableFile(self.path + suffix, os.O_RDONLY))
+                if not self._in_use_locks[-1].try_lock(offset, shared=True):
                     raise BlockingIOError("another program has locked it")
         except BaseException:
             self._close_files()
@@ -124,7 +124,7 @@ class Database:
         return connection
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def as_store_errors(self) -> Iterator[None]:
         """Turn failures into `StoreError`s that say what to do."""
         try:
             yield
@@ -165,7 +165,7 @@ _DATABASES: WeakSet[Database] = WeakSet()
 
 
 @cache
-def _guard_forks() -> None:
+def _register_fork_handlers() -> None:
     """Let no connection cross a fork.
 
     SQLite in the child would believe that it holds the parent's file locks, on a new connection

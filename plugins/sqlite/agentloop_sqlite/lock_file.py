@@ -2,10 +2,10 @@
 
 - A claim's holder locks the byte at the offset of its token. The system drops the lock when the
   process dies and at no other time, so a claim needs no clock and no heartbeat.
-- Each use of the database holds the byte `TURN`: shared to read, exclusive to write or checkpoint.
+- Each use of the database locks the byte `ACCESS`: shared to read, and otherwise exclusive.
   SQLite's own locks cannot be relied on for that, as any tool can make the process lose them. It
   also rules out the WAL-reset bug of SQLite up to 3.51.2, in which a write races a checkpoint.
-- The file's only content is the bell, which changes with each letter. So a process can wait for
+- The file's only content is a marker, which changes with each letter. So a process can wait for
   mail without touching the database, and holds up nobody if it is suspended meanwhile.
 """
 
@@ -17,8 +17,8 @@ from threading import RLock
 
 from agentloop_sqlite.locks import LockableFile, is_still_there
 
-BELL_BYTES = 8
-TURN = 1 << 30
+MARKER_BYTES = 8
+ACCESS = 1 << 30
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.0002, 0.005
 
 
@@ -36,11 +36,11 @@ class LockFile:
         self.held: set[int] = set()
 
     @contextmanager
-    def turn(self, *, write: bool, patience_seconds: float) -> Iterator[None]:
+    def access(self, *, write: bool, timeout_seconds: float) -> Iterator[None]:
         """Keep writers out, and with `write` readers too. One thread at a time may call this."""
         file, pause = self._current(), FIRST_PAUSE_SECONDS
-        give_up_at = time.monotonic() + patience_seconds
-        while not file.try_lock(TURN, shared=not write):
+        give_up_at = time.monotonic() + timeout_seconds
+        while not file.try_lock(ACCESS, shared=not write):
             if time.monotonic() > give_up_at:
                 raise TimeoutError("another process is stuck in the middle of using it")
             time.sleep(pause)
@@ -48,10 +48,10 @@ class LockFile:
         try:
             yield
         finally:
-            file.unlock(TURN)
+            file.unlock(ACCESS)
 
     def acquire(self, token: int) -> None:
-        """Lock a new claim's byte. The caller has the turn."""
+        """Lock a new claim's byte. The caller holds `access`."""
         with self._mutex:
             if not (self._file and self._file.try_lock(token, shared=False)):
                 raise BlockingIOError("a new claim could not be locked")
@@ -67,7 +67,7 @@ class LockFile:
                 self.close()
 
     def is_alive(self, token: int | None) -> bool:
-        """Whether any process holds the claim. The caller has the turn."""
+        """Whether any process holds the claim. The caller holds `access`."""
         with self._mutex:
             if token is None or token in self.held or not self._file:
                 return token is not None
@@ -76,16 +76,16 @@ class LockFile:
                 self._file.unlock(token)
             return not is_free
 
-    def bell(self, *, ring: bool = False) -> bytes:
-        """What the bell says, after changing that if asked."""
+    def mail_marker(self, *, change: bool = False) -> bytes:
+        """The marker, after changing it if asked."""
         with self._mutex:
             if not self._file:
                 return b""
-            if ring:
+            if change:
                 os.lseek(self._file.descriptor, 0, os.SEEK_SET)
-                os.write(self._file.descriptor, os.urandom(BELL_BYTES))
+                os.write(self._file.descriptor, os.urandom(MARKER_BYTES))
             os.lseek(self._file.descriptor, 0, os.SEEK_SET)
-            return os.read(self._file.descriptor, BELL_BYTES)
+            return os.read(self._file.descriptor, MARKER_BYTES)
 
     def close(self) -> None:
         """Close the file once no claim is left: a run's tools may still be at work."""

@@ -11,28 +11,28 @@ class SQLiteMailbox:
     poll_seconds = 0.05
 
     def __init__(self, database: Database) -> None:
-        self._database, self._last_bell = database, b""
+        self._database, self._last_marker = database, b""
 
     def post(self, letter_id: int, address: bytes, body: bytes, keep_seconds: float) -> None:
-        """Add a letter. Whoever hears the bell must wait for its turn, and so finds the letter."""
+        """Add a letter. Whoever sees the new marker must wait for this commit, and so finds it."""
         with self._database.transaction(write=True) as connection:
             connection.execute("DELETE FROM letters WHERE expires_at < ?", (time.time(),))
             connection.execute(
                 "INSERT INTO letters (id, address, expires_at, body) VALUES (?, ?, ?, ?)",
                 (letter_id, address, time.time() + keep_seconds, body),
             )
-            self._database.locks.bell(ring=True)
+            self._database.locks.mail_marker(change=True)
 
     def unanswered(self, address: bytes) -> list[int] | None:
-        """The letters that wait, if the bell has rung."""
-        with self._database.explained():
-            if (bell := self._database.locks.bell()) == self._last_bell:
+        """The letters that wait, if the marker has changed."""
+        with self._database.as_store_errors():
+            if (marker := self._database.locks.mail_marker()) == self._last_marker:
                 return None
         with self._database.transaction(write=False) as connection:
             rows = connection.execute(
                 "SELECT id FROM letters WHERE address = ? AND NOT answered", (address,)
             ).fetchall()
-        self._last_bell = bell
+        self._last_marker = marker
         return [letter_id for (letter_id,) in rows]
 
     def read(self, letter_id: int, *, answered: bool) -> bytes | None:

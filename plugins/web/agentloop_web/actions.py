@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -18,7 +17,7 @@ from agentloop_web import view
 from agentloop_web.chats import UNFINISHED, Chat, with_inbox_read
 from agentloop_web.guarding import Guarded, guard
 from agentloop_web.runs import MAX_FAILED_TRIES, Runs
-from agentloop_web.scene import failure_of
+from agentloop_web.state import failure_of
 from agentloop_web.submissions import DECLINED, Submission
 
 # Longer than a dead server's claim lasts by default.
@@ -55,7 +54,7 @@ async def submit(runs: Runs, chat: Chat, submission: Submission) -> tuple[Transc
 
 async def stop(runs: Runs, chat: Chat) -> None:
     """Stop the chat's run, and wait for its end."""
-    await chat.find()
+    await chat.load_newest()
     prompts = chat.prompts()
 
     async def stop_unless_overtaken() -> None:
@@ -70,7 +69,7 @@ async def _until_free(chat: Chat, action: Callable[[], Awaitable[T]]) -> T:
     """Other requests may change the chat at any moment, so each try begins by reading it."""
     give_up_at, pause, failures = time.monotonic() + BUSY_SECONDS, FIRST_PAUSE_SECONDS, 0
     while time.monotonic() < give_up_at:
-        await chat.find()
+        await chat.load_newest()
         try:
             return await action()
         except (ConversationBusy, RunEnded):
@@ -118,8 +117,8 @@ class _Request:
             return await self._decide(decisions, queued)
         if chat.status != "running":
             return await self._runs.start(chat, _stamped(prompt, chat, chat.revision))
-        await chat.archive.steer(partial(chat.archive.store.send, chat.conversation_id, queued))
-        self._runs.succeed(chat)
+        await chat.store.send(chat.conversation_id, queued)
+        self._runs.resume_when_free(chat)
         return chat.transcript
 
     async def _decide(
@@ -157,7 +156,7 @@ class _Request:
             branch.accepted = len(branch.messages)  # so that the guards see it once
             for entry in entries:
                 branch.apply(entry)
-        chat.turn_to(chat.revision + 1)
+        chat.switch_to(chat.revision + 1)
         chat.last_prompt_id = stored.id
         return await self._runs.start(chat, branch)
 
@@ -167,7 +166,7 @@ async def _stop(runs: Runs, chat: Chat) -> None:
     if chat.status == UNFINISHED:
         await runs.start(chat, Transcript(), stopped=True)
     elif chat.status == "running":
-        await chat.archive.steer(partial(chat.archive.store.cancel, chat.conversation_id))
+        await chat.store.cancel(chat.conversation_id)
     if chat.is_under_way:
         raise ConversationBusy
 
@@ -189,22 +188,22 @@ def _is_repeated(chat: Chat, submission: Submission, stored: Message) -> bool:
 def _branch(chat: Chat, submission: Submission, stored: Message) -> Transcript:
     """The beginning of the next revision."""
     transcript, revision = with_inbox_read(chat.transcript), chat.revision + 1
-    place = view.place_of(transcript, stored.id) or 0
+    index = view.index_of(transcript, stored.id) or 0
     if submission.rewrite == "edit" and submission.prompt:
-        branch = transcript.fork(transcript.messages[place - 1].id) if place else Transcript()
+        branch = transcript.fork(transcript.messages[index - 1].id) if index else Transcript()
         edit = submission.fingerprint()
         branch.add_user_message(_stamped(submission.prompt, chat, revision, edit=edit))
     else:
         # After a failure this is the user's "try again", and the tools that ran must not run again.
         is_retry = failure_of(chat.status) and stored == chat.prompts()[-1]
         branch = transcript.fork(None if is_retry else stored.id)
-        branch.messages[place] = _stamped(stored, chat, revision)
+        branch.messages[index] = _stamped(stored, chat, revision)
     # What a chat has spent stays spent, or a limit on it would end with each edit.
     branch.charges, branch.budget_start = transcript.charges, len(transcript.charges)
     # Some model servers reuse call ids, and a late decision must not fit a call of this revision.
     branch.reserve_call_ids(transcript.call_ids())
     rewrites = _Rewrites.of(transcript)
     rewrites.requests += [submission.fingerprint()] if submission.key else []
-    rewrites.dropped += [m.id for m in transcript.messages[place + 1 :] if m.written_by_user]
+    rewrites.dropped += [m.id for m in transcript.messages[index + 1 :] if m.written_by_user]
     branch.notes[NOTE] = rewrites.model_dump()
     return branch

@@ -22,11 +22,11 @@ from agentloop.errors import ConfigurationError
 from agentloop.record import Json
 from agentloop.store.database import DatabaseStore
 from agentloop_web import actions, agui, ai_sdk, http, view
-from agentloop_web.chats import Archive, Chat, User
-from agentloop_web.narrator import Narrator
+from agentloop_web.chats import Chat, ChatStore, User
 from agentloop_web.recovery import Recovery
 from agentloop_web.runs import Runs
-from agentloop_web.scene import Scene
+from agentloop_web.state import ChatState
+from agentloop_web.stream import ChatStream
 from agentloop_web.submissions import checked_id
 
 Identify = Callable[[Request], User | Awaitable[User | None] | None]
@@ -41,12 +41,12 @@ class ChatApp:
         agent: It needs a `store`. Agents that share one need different names.
         identify: Turns a request into a `User`, sync or async. To refuse the request, it returns
             None or raises an `HTTPException`.
-        deps_for: Gives an owner's `deps`, sync or async, to take up a run with no request at hand.
-            Without it, a run that had `deps` is taken up when its owner next connects.
+        deps_for: Gives an owner's `deps`, sync or async, to resume a run with no request at hand.
+            Without it, a run that had `deps` is resumed when its owner next connects.
         allowed_origins: Other sites whose pages may call, such as "https://app.example.com".
         max_body_bytes: A larger request is refused with 413.
         recovery_seconds: How often to look for the runs that other servers have left. With None,
-            a run is taken up only when its owner connects.
+            a run is resumed only when its owner connects.
         shutdown_seconds: How long a reply or a tool that is under way may take at shutdown.
     """
 
@@ -74,8 +74,8 @@ class ChatApp:
         )
         self._identify, self._origins = identify, _checked_origins(allowed_origins)
         self._recovery_seconds, self._shutdown_seconds = recovery_seconds, shutdown_seconds
-        self._archive, self._runs = Archive(store, agent.name), Runs(agent)
-        self._recovery = Recovery(self._archive, self._runs, deps_for and partial(_call, deps_for))
+        self._store, self._runs = ChatStore(store, agent.name), Runs(agent)
+        self._recovery = Recovery(self._store, self._runs, deps_for and partial(_call, deps_for))
         self._search: asyncio.Task[None] | None = None
         self._app = Starlette(
             routes=self._routes(agent),
@@ -92,7 +92,7 @@ class ChatApp:
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """Take up the runs that other servers leave, and at the end hand over this one's.
+        """Resume the runs that other servers leave, and at the end hand over this one's.
 
         A mounted app's lifespan is not run for it, so pass this on: `FastAPI(lifespan=...)`.
         """
@@ -102,7 +102,7 @@ class ChatApp:
             yield
         finally:
             search.cancel()
-            await self._runs.hand_over(self._shutdown_seconds)
+            await self._runs.shut_down(self._shutdown_seconds)
 
     def _keep_searching(self) -> asyncio.Task[None]:
         """A request begins the search too, in case nobody runs the lifespan."""
@@ -117,7 +117,7 @@ class ChatApp:
         return [
             post("/ai-sdk", partial(self._post, ai_sdk.AISDKPost, _AI_SDK_HEADERS)),
             Route("/ai-sdk/{chat}/messages", partial(self._history, ai_sdk.history)),
-            Route("/ai-sdk/{chat}/stream", self._resume),
+            Route("/ai-sdk/{chat}/stream", self._join),
             post("/ai-sdk/{chat}/stop", self._stop),
             post("/ag-ui", partial(self._post, partial(agui.AGUIPost, server_tools), {})),
             Route("/ag-ui/{chat}/messages", partial(self._history, agui.history)),
@@ -134,7 +134,7 @@ class ChatApp:
 
     async def _named_chat(self, request: Request) -> Chat:
         user = await self._user(request)
-        return Chat(self._archive, user, checked_id(request.path_params["chat"], "chat"))
+        return Chat(self._store, user, checked_id(request.path_params["chat"], "chat"))
 
     async def _post(
         self,
@@ -146,24 +146,26 @@ class ChatApp:
         post = await http.read_post(request, protocol)
         submission = post.submission
         submission.key = request.headers.get("idempotency-key") or submission.key
-        chat = Chat(self._archive, user, checked_id(submission.chat_id, "chat"))
-        narrator = post.narrator(*await actions.submit(self._runs, chat, submission))
-        return http.event_stream(narrator, self._runs.watch(chat), headers)
+        chat = Chat(self._store, user, checked_id(submission.chat_id, "chat"))
+        stream = post.stream(*await actions.submit(self._runs, chat, submission))
+        return http.event_stream(stream, self._runs.watch(chat), headers)
 
-    async def _history(self, render: Callable[[Scene], list[Json]], request: Request) -> Response:
+    async def _history(
+        self, render: Callable[[ChatState], list[Json]], request: Request
+    ) -> Response:
         chat = await self._named_chat(request)
-        await chat.find()
-        text = view.encode(render(chat.scene()))
+        await chat.load_newest()
+        text = view.encode(render(chat.state()))
         return Response(text, media_type="application/json", headers=http.PRIVATE)
 
-    async def _resume(self, request: Request) -> Response:
-        """Also an answer that has ended is told, since that may have happened a moment ago."""
+    async def _join(self, request: Request) -> Response:
+        """An answer that has ended is sent too, since it may have ended a moment ago."""
         chat = await self._named_chat(request)
-        await chat.find()
+        await chat.load_newest()
         if not chat.prompts():
             return Response(status_code=204, headers=http.PRIVATE)
-        narrator = Narrator(ai_sdk.AISDKWriter(), ai_sdk.resumed_span(chat.transcript))
-        return http.event_stream(narrator, self._runs.watch(chat), _AI_SDK_HEADERS)
+        stream = ChatStream(ai_sdk.AISDKWriter(), ai_sdk.resumed_span(chat.transcript))
+        return http.event_stream(stream, self._runs.watch(chat), _AI_SDK_HEADERS)
 
     async def _stop(self, request: Request) -> Response:
         await actions.stop(self._runs, await self._named_chat(request))

@@ -18,7 +18,7 @@ from agentloop.errors import ConfigurationError, RunCancelled
 from agentloop.store import ConversationInfo, ConversationNotFound
 from agentloop.store.database import DatabaseStore
 from agentloop.transcript import Entry, Message, Transcript
-from agentloop_web.scene import PAUSED, STOPPED, Scene
+from agentloop_web.state import PAUSED, STOPPED, ChatState
 
 READING_THREADS = 8
 STEERING_THREADS = 64
@@ -48,22 +48,28 @@ class User:
             raise ConfigurationError("A user's owner must be text that is not empty.")
 
 
-class Archive:
+class ChatStore:
     """One agent's chats in a store, for async code."""
 
     def __init__(self, store: DatabaseStore, agent_name: str | None) -> None:
-        self.store, self._agent_name = store, agent_name
+        self._database, self._agent_name = store, agent_name
         self._readers = ThreadPoolExecutor(READING_THREADS, "agentloop-web")
         # Steering waits for another server, which may be frozen. That must not hold up reading.
         self._steerers = ThreadPoolExecutor(STEERING_THREADS, "agentloop-web-steering")
 
     async def read(self, function: Callable[[], T]) -> T:
-        """Call one of the store's quick methods."""
+        """Call a function that reads the store, as the blocking methods below do."""
         return await asyncio.wrap_future(self._readers.submit(function))
 
-    async def steer(self, function: Callable[[], T]) -> T:
-        """Call the store's `send` or `cancel`."""
-        return await asyncio.wrap_future(self._steerers.submit(function))
+    async def send(self, conversation_id: str, message: Message) -> None:
+        """Add a message to a live run, on any server."""
+        await asyncio.wrap_future(
+            self._steerers.submit(self._database.send, conversation_id, message)
+        )
+
+    async def cancel(self, conversation_id: str) -> None:
+        """Tell a live run to stop, on any server."""
+        await asyncio.wrap_future(self._steerers.submit(self._database.cancel, conversation_id))
 
     def prefix(self, owner: str, chat_id: str) -> str:
         """What the ids of a chat's conversations begin with."""
@@ -86,17 +92,25 @@ class Archive:
                     yield info, match["chat"]
 
     def _listed(self, first_page: int, **filters: str) -> Iterator[ConversationInfo]:
-        page = self.store.conversations(**filters, limit=first_page, before=None)
+        page = self._database.conversations(**filters, limit=first_page, before=None)
         while page:
             yield from page
-            page = self.store.conversations(**filters, limit=PAGE, before=page[-1])
+            page = self._database.conversations(**filters, limit=PAGE, before=page[-1])
+
+    def changes(self, conversation_id: str, after: int) -> tuple[str | None, list[Entry]]:
+        """The status and the new entries. In that order, so that a run that has ended is whole."""
+        try:
+            status = self.status_of(self._database.info(conversation_id))
+            return status, self._database.entries(conversation_id, after=after)
+        except ConversationNotFound:
+            return None, []
 
     def status_of(self, info: ConversationInfo) -> str:
-        """A run that a user stopped stays so. One that its server left is to be taken up."""
+        """A run that a user stopped stays so. One that its server left is to be resumed."""
         if info.status != "cancelled":
             return info.status
         # A request that was refused has left a later summary, and the status as it was.
-        summaries = self.store.summaries(info.id)
+        summaries = self._database.summaries(info.id)
         causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
         return STOPPED if causes[-1:] == [RunCancelled.__name__] else UNFINISHED
 
@@ -109,26 +123,26 @@ class Chat:
         last_prompt_id: The newest message that the request has found or brought.
     """
 
-    def __init__(self, archive: Archive, user: User, id: str, revision: int = 0) -> None:
-        self.archive, self.user, self._id = archive, user, id
-        self._prefix = archive.prefix(user.owner, id)
+    def __init__(self, store: ChatStore, user: User, id: str, revision: int = 0) -> None:
+        self.store, self.user, self._id = store, user, id
+        self._prefix = store.prefix(user.owner, id)
         self.last_prompt_id: str | None = None
-        self.turn_to(revision)
+        self.switch_to(revision)
 
-    def turn_to(self, revision: int) -> None:
-        """Go on with this revision, of which nothing is read yet."""
+    def switch_to(self, revision: int) -> None:
+        """Use this revision from now on, and forget what was read."""
         self.revision, self.conversation_id = revision, f"{self._prefix}{revision}"
         self.transcript, self._entries_read = Transcript(), 0
         self.status: str | None = None
 
     def copy(self) -> "Chat":
         """The same revision, of which nothing is read yet."""
-        copy = Chat(self.archive, self.user, self._id, self.revision)
+        copy = Chat(self.store, self.user, self._id, self.revision)
         copy.last_prompt_id = self.last_prompt_id
         return copy
 
     def may_answer(self, transcript: Transcript) -> bool:
-        """False once a later request has brought a message, since its `deps` may grant less."""
+        """False once a later request has brought a message, whose `deps` may grant less."""
         last = _last_from_a_request(transcript)
         if last is None or last.id == self.last_prompt_id:
             return True
@@ -139,29 +153,29 @@ class Chat:
         """Whether a run is going on, or should be."""
         return self.status in ("running", UNFINISHED)
 
-    def scene(self) -> Scene:
+    def state(self) -> ChatState:
         """The chat as last read."""
-        scene = Scene(self.transcript, len(self.transcript.messages))
+        state = ChatState(self.transcript, len(self.transcript.messages))
         if not self.is_under_way:
-            scene.end(self.status or "completed")
-        return scene
+            state.end(self.status or "completed")
+        return state
 
     def prompts(self) -> list[Message]:
         """The user's messages, read or not."""
         messages = [*self.transcript.messages, *self.transcript.inbox]
         return [message for message in messages if message.written_by_user]
 
-    async def find(self) -> None:
+    async def load_newest(self) -> None:
         """Read the newest revision."""
 
         def read_newest() -> tuple[int, str | None, list[Entry]]:
-            revision = self.archive.newest_revision(self.user.owner, self._prefix)
+            revision = self.store.newest_revision(self.user.owner, self._prefix)
             after = self._entries_read if revision == self.revision else 0
-            return revision, *self._read(f"{self._prefix}{revision}", after)
+            return revision, *self.store.changes(f"{self._prefix}{revision}", after)
 
-        revision, status, entries = await self.archive.read(read_newest)
+        revision, status, entries = await self.store.read(read_newest)
         if revision != self.revision:
-            self.turn_to(revision)
+            self.switch_to(revision)
         self._apply(status, entries)
         last = _last_from_a_request(self.transcript)
         self.last_prompt_id = last.id if last else None
@@ -169,16 +183,8 @@ class Chat:
     async def refresh(self) -> None:
         """Read what is new in this revision."""
         id, after = self.conversation_id, self._entries_read
-        status, entries = await self.archive.read(lambda: self._read(id, after))
+        status, entries = await self.store.read(lambda: self.store.changes(id, after))
         self._apply(status, entries)
-
-    def _read(self, id: str, after: int) -> tuple[str | None, list[Entry]]:
-        """The status first, so that a run that has ended comes with all its entries."""
-        store = self.archive.store
-        try:
-            return self.archive.status_of(store.info(id)), store.entries(id, after=after)
-        except ConversationNotFound:
-            return None, []
 
     def _apply(self, status: str | None, entries: list[Entry]) -> None:
         for entry in entries:

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from agentloop.errors import Blocked, StoreError
-from agentloop_web.narrator import Narrator
 from agentloop_web.runs import HEARTBEAT_SECONDS, ShuttingDown, logger
-from agentloop_web.scene import Scene
+from agentloop_web.state import ChatState
+from agentloop_web.stream import ChatStream
 
 PRIVATE = {"cache-control": "no-store, no-transform", "x-content-type-options": "nosniff"}
 
@@ -50,14 +50,14 @@ async def read_post(request: Request, parse: Callable[[Any], Post]) -> Post:
 
 
 def event_stream(
-    narrator: Narrator, scenes: AsyncIterator[Scene], headers: Mapping[str, str]
+    stream: ChatStream, states: AsyncIterator[ChatState], headers: Mapping[str, str]
 ) -> Response:
     """Server-sent events. A comment now and then keeps proxies from closing a quiet stream."""
 
     async def events() -> AsyncIterator[str]:
         sent_at = time.monotonic()
-        while not narrator.has_ended:
-            text = narrator.tell(await anext(scenes))
+        while not stream.has_ended:
+            text = stream.update(await anext(states))
             if text or time.monotonic() - sent_at >= HEARTBEAT_SECONDS:
                 sent_at = time.monotonic()
                 yield text or ": waiting\n\n"

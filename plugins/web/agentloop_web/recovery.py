@@ -1,4 +1,4 @@
-"""Finds the chats that a server left unfinished, and takes them up though nobody is connected."""
+"""Finds the chats that a server left unfinished, and resumes them though nobody is connected."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 
 from agentloop.store import ConversationInfo
-from agentloop_web.chats import UNFINISHED, Archive, Chat, User
+from agentloop_web.chats import UNFINISHED, Chat, ChatStore, User
 from agentloop_web.runs import Runs, logger
 
 # However large the store grows, searching it takes at most one part in this many of the time.
@@ -24,9 +24,9 @@ class Recovery:
     """
 
     def __init__(
-        self, archive: Archive, runs: Runs, deps_for: Callable[[str], Awaitable[object]] | None
+        self, store: ChatStore, runs: Runs, deps_for: Callable[[str], Awaitable[object]] | None
     ) -> None:
-        self._archive, self._runs, self._deps_for = archive, runs, deps_for
+        self._store, self._runs, self._deps_for = store, runs, deps_for
         self._passed_over: dict[str, datetime] = {}
         self._times_found: dict[str, int] = {}
 
@@ -37,21 +37,21 @@ class Recovery:
         while True:
             began, found = time.monotonic(), []
             try:
-                found = await self._archive.read(self._search)
+                found = await self._store.read(self._search)
             except Exception:
                 logger.exception("The search for unfinished chats failed.")
             # Capped, so that a wait for a database that was down does not put recovery off.
             rest = min(REST_PER_SEARCH * (time.monotonic() - began), 12 * seconds)
             for info, chat_id in self._due(found):
-                await self._take_up(info, chat_id)
+                await self._resume(info, chat_id)
             await asyncio.sleep(max(seconds, rest))
 
     def _search(self) -> list[Found]:
-        archive, found, passed_over = self._archive, [], {}
+        store, found, passed_over = self._store, [], {}
         for status in ("interrupted", "cancelled"):
-            for info, chat_id in archive.chats_with(status):
+            for info, chat_id in store.chats_with(status):
                 is_known = self._passed_over.get(info.id) == info.updated_at
-                if is_known or archive.status_of(info) != UNFINISHED:
+                if is_known or store.status_of(info) != UNFINISHED:
                     passed_over[info.id] = info.updated_at
                 else:
                     found.append((info, chat_id))
@@ -67,16 +67,16 @@ class Recovery:
         self._times_found = times
         return [(info, chat_id) for info, chat_id in found if times[info.id].bit_count() == 1]
 
-    async def _take_up(self, info: ConversationInfo, chat_id: str) -> None:
+    async def _resume(self, info: ConversationInfo, chat_id: str) -> None:
         id, owner = info.id, info.correlation_id or ""
         try:
             deps = await self._deps_for(owner) if self._deps_for else None
-            chat = Chat(self._archive, User(owner, deps), chat_id)
-            await chat.find()
+            chat = Chat(self._store, User(owner, deps), chat_id)
+            await chat.load_newest()
             had_deps = any(prompt.metadata.get("has_deps") for prompt in chat.prompts())
             if chat.conversation_id != id or (had_deps and not self._deps_for):
                 self._passed_over[id] = info.updated_at
             elif chat.status == UNFINISHED:
-                await self._runs.take_up(chat)
+                await self._runs.resume(chat)
         except Exception:
-            logger.exception("The conversation %s could not be taken up.", id)
+            logger.exception("The conversation %s could not be resumed.", id)

@@ -21,9 +21,9 @@ from agentloop.errors import (
 )
 from agentloop.run_streams import AsyncRunStream
 from agentloop.transcript import Message, StopReason, Transcript
-from agentloop_web import view
+from agentloop_web import steps, view
 from agentloop_web.chats import UNFINISHED, Chat, with_inbox_read
-from agentloop_web.scene import PAUSED, STOPPED, UNAVAILABLE, Draft, Progress, Scene
+from agentloop_web.state import PAUSED, STOPPED, UNAVAILABLE, ChatState, Draft, Progress
 
 POLL_SECONDS = 0.2
 HEARTBEAT_SECONDS = 15.0
@@ -39,7 +39,7 @@ class ShuttingDown(AgentLoopError):
 
 
 class LiveRun:
-    """Keeps a scene up to date with a run's events.
+    """Keeps a chat's state up to date with a run's events.
 
     Attributes:
         changed: Is set at the next change, and then replaced.
@@ -47,43 +47,43 @@ class LiveRun:
     """
 
     def __init__(self, stream: AsyncRunStream[Any]) -> None:
-        self.stream, self.scene = stream, Scene(stream.transcript, 0)
+        self.stream, self.state = stream, ChatState(stream.transcript, 0)
         self.changed = asyncio.Event()
         self.accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def follow(self, event: events.Event) -> None:
         """Take in one event."""
-        scene = self.scene
+        state = self.state
         is_sub_agents = isinstance(event, events.SubAgentEvent)
-        event = _innermost(event)
+        event = steps.innermost(event)
         if isinstance(event, events.ToolStarted):
-            scene.starting_calls.add(event.call.id)
+            state.starting_calls.add(event.call.id)
         if is_sub_agents and not isinstance(event, events.ToolProgress):
             if not isinstance(event, events.Delta):  # its replies are shown once stored
                 self.announce()
             return
         if isinstance(event, events.Delta):
-            if scene.draft:
-                scene.draft.deltas.append(event)
+            if state.draft:
+                state.draft.deltas.append(event)
             return self._wake()
         if isinstance(event, events.ToolProgress):
             self._keep_progress(event)
         elif not isinstance(event, events.ConversationStarted):
             # The run stores what it has recorded before each of these, and then waits for us.
-            scene.stored = len(scene.transcript.messages)
+            state.stored = len(state.transcript.messages)
             self._follow_attempts(event)
             self.accept()
         self.announce()
 
     def _follow_attempts(self, event: events.Event) -> None:
-        scene = self.scene
+        state = self.state
         if isinstance(event, events.RequestPrepared):
-            is_paused = scene.transcript.messages[-1].stop_reason is StopReason.PAUSED
-            if not (is_paused and scene.draft):
-                scene.draft = Draft(scene.stored - is_paused)
-        elif isinstance(event, events.DeltasDiscarded) and scene.draft:
-            scene.draft.discarded = True
-            scene.draft = Draft(scene.draft.place)
+            is_paused = state.transcript.messages[-1].stop_reason is StopReason.PAUSED
+            if not (is_paused and state.draft):
+                state.draft = Draft(state.stored - is_paused)
+        elif isinstance(event, events.DeltasDiscarded) and state.draft:
+            state.draft.discarded = True
+            state.draft = Draft(state.draft.index)
 
     def _keep_progress(self, event: events.ToolProgress) -> None:
         try:
@@ -94,7 +94,7 @@ class LiveRun:
                 "The progress of %s is not JSON, and is not shown.", event.call.tool_name
             )
         else:
-            self.scene.progress.append(Progress(next(_progress_numbers), event.call.id, data))
+            self.state.progress.append(Progress(next(_progress_numbers), event.call.id, data))
 
     def accept(self, error: BaseException | None = None) -> None:
         """Let the request that began the run go on."""
@@ -103,12 +103,12 @@ class LiveRun:
 
     def end(self, ending: str) -> None:
         """The run has stored all of its work, and nothing follows."""
-        self.scene.end(ending)
+        self.state.end(ending)
         self.accept()
 
     def announce(self) -> None:
-        """Have every stream look at the whole scene."""
-        self.scene.version += 1
+        """Have every stream look at the whole state."""
+        self.state.version += 1
         self._wake()
 
     def _wake(self) -> None:
@@ -120,7 +120,7 @@ class Runs:
     """Starts one agent's runs, lets streams watch any run, and hands its own over at shutdown."""
 
     def __init__(self, agent: Agent) -> None:
-        self.agent, self._sub_agent_tools = agent, _sub_agent_tools(agent)
+        self.agent, self._sub_agent_tools = agent, steps.sub_agent_tools(agent)
         self._live: dict[str, LiveRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.is_closing = False
@@ -147,11 +147,11 @@ class Runs:
             decisions=decisions,
         )
         run = LiveRun(stream)
-        self._spawn(self._carry_out(chat.copy(), run, stopped))
+        self._spawn(self._run(chat.copy(), run, stopped))
         await run.accepted
         return stream.transcript
 
-    async def take_up(self, chat: Chat) -> None:
+    async def resume(self, chat: Chat) -> None:
         """Go on with an unfinished chat, unless another server is quicker or a request is newer."""
         if self.is_closing:
             raise ShuttingDown
@@ -163,18 +163,18 @@ class Runs:
         with suppress(ConversationBusy):
             await self.start(chat, start)
 
-    def succeed(self, chat: Chat) -> None:
-        """Take up the run that this request has steered once it leaves, even if the tab closes."""
-        self._spawn(self._await_turn(chat.copy()))
+    def resume_when_free(self, chat: Chat) -> None:
+        """Resume a chat with an unread message once its run has left, even if the tab closes."""
+        self._spawn(self._resume_when_free(chat.copy()))
 
-    async def _await_turn(self, chat: Chat) -> None:
+    async def _resume_when_free(self, chat: Chat) -> None:
         with suppress(AgentLoopError):  # the message's own stream tries too, and reports a failure
             while not self.is_closing:
                 await chat.refresh()
                 if not (chat.is_under_way and chat.may_answer(chat.transcript)):
                     return
                 if chat.status == UNFINISHED:
-                    await self.take_up(chat)
+                    await self.resume(chat)
                 elif _has_reply(chat.transcript, chat.last_prompt_id):
                     return
                 await asyncio.sleep(POLL_SECONDS)
@@ -183,15 +183,16 @@ class Runs:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _carry_out(self, chat: Chat, run: LiveRun, stopped: bool) -> None:
+    async def _run(self, chat: Chat, run: LiveRun, stopped: bool) -> None:
         id = chat.conversation_id
         try:
             await self._read_events(chat, run, stopped)
         except RunCancelled:
             run.end(STOPPED)
         except ApprovalRequired:
-            if run.scene.transcript.inbox:
-                self._spawn(self._read_inbox(chat))
+            if run.state.transcript.inbox:
+                # A message came in just before the pause, and overrules the calls that wait.
+                self.resume_when_free(chat)
                 run.accept()
             else:
                 run.end(PAUSED)
@@ -210,18 +211,17 @@ class Runs:
             async for event in stream:
                 self._live[chat.conversation_id] = run  # a run that is refused has no events
                 run.follow(event)
-                if _is_between_steps(event, stream.transcript):
-                    if self.is_closing or not chat.may_answer(stream.transcript):
-                        return
-                elif self.is_closing and self._is_between_sub_agent_steps(event, stream.transcript):
+                if self._should_leave(chat, event, stream.transcript):
                     return
         run.end(stream.result.summary.status)
 
-    def _is_between_sub_agent_steps(self, event: events.Event, transcript: Transcript) -> bool:
-        """A sub-agent is about to call its model, and all calls at work can go on elsewhere."""
-        if not isinstance(_innermost(event), events.RequestPrepared):
-            return False
-        return _started_tools(transcript) <= self._sub_agent_tools
+    def _should_leave(self, chat: Chat, event: events.Event, transcript: Transcript) -> bool:
+        """A sub-agent is left only at shutdown, since that may cost a model call."""
+        if steps.is_between_steps(event, transcript):
+            return self.is_closing or not chat.may_answer(transcript)
+        return self.is_closing and steps.is_between_sub_agent_steps(
+            event, transcript, self._sub_agent_tools
+        )
 
     def _fail(self, id: str, run: LiveRun, error: Exception) -> None:
         has_begun = self._live.get(id) is run and not isinstance(error, StoreError)
@@ -233,42 +233,35 @@ class Runs:
         if run.stream.summary and not isinstance(error, StoreError):
             run.end(run.stream.summary.status)
 
-    async def _read_inbox(self, chat: Chat) -> None:
-        """A message came in just before the run paused, and overrules the calls that wait."""
-        with suppress(AgentLoopError):  # the message's own stream tries too, and reports a failure
-            await chat.refresh()
-            if chat.status == UNFINISHED:
-                await self.take_up(chat)
-
-    async def watch(self, chat: Chat) -> AsyncIterator[Scene]:
-        """A scene for each change, wherever the run is, and one now and then in any case."""
+    async def watch(self, chat: Chat) -> AsyncIterator[ChatState]:
+        """The chat's state at each change, wherever the run is, and now and then in any case."""
         id, failures = chat.conversation_id, 0
         while failures < MAX_FAILED_TRIES:
             if (run := self._live.get(id)) and run.accepted.done():
-                chat.turn_to(chat.revision)  # so that no stream keeps a transcript of its own
-                async for scene in self._watch_here(id, run):
-                    yield scene
+                chat.switch_to(chat.revision)  # so that no stream keeps a transcript of its own
+                async for state in self._watch_here(id, run):
+                    yield state
             try:
                 await chat.refresh()
-                yield chat.scene()
+                yield chat.state()
                 if chat.status == UNFINISHED:
-                    await self.take_up(chat)
+                    await self.resume(chat)
             except AgentLoopError as error:
                 logger.warning("The conversation %s cannot be followed: %r", id, error)
                 failures += 1
             if not (id in self._live and self._live[id].accepted.done()):
                 await asyncio.sleep(POLL_SECONDS)
-        yield Scene(chat.transcript, 0, UNAVAILABLE)
+        yield ChatState(chat.transcript, 0, UNAVAILABLE)
 
-    async def _watch_here(self, id: str, run: LiveRun) -> AsyncIterator[Scene]:
-        while run.scene.ending or self._live.get(id) is run:
+    async def _watch_here(self, id: str, run: LiveRun) -> AsyncIterator[ChatState]:
+        while run.state.ending or self._live.get(id) is run:
             changed = run.changed
-            yield run.scene
+            yield run.state
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await changed.wait()
 
-    async def hand_over(self, seconds: float) -> None:
+    async def shut_down(self, seconds: float) -> None:
         """Leave each run after the reply or the tools that it is at, or else after `seconds`."""
         self.is_closing = True
         if self._tasks:
@@ -278,38 +271,6 @@ class Runs:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-def _innermost(event: events.Event) -> events.Event:
-    while isinstance(event, events.SubAgentEvent):
-        event = event.event
-    return event
-
-
-def _sub_agent_tools(agent: Agent) -> set[str]:
-    """The names that stand for a sub-agent, and for no other tool, in all of an agent's team."""
-    tools: list[Any] = list(agent.plan.tools.values())
-    for tool in tools:
-        if member := tool.sub_agent or tool.hands_to:
-            tools += [each for each in member.plan.tools.values() if each not in tools]
-    others = {tool.name for tool in tools if not tool.delegates}
-    return {tool.name for tool in tools} - others
-
-
-def _started_tools(transcript: Transcript) -> set[str]:
-    """The names of the tools that are at work, in the run or in its sub-agents."""
-    names = set()
-    for call in transcript.pending_tool_calls():
-        if call.id in transcript.started_calls:
-            names.add(call.tool_name)
-            names.update(*map(_started_tools, transcript.sub_agents.get(call.id, ())))
-    return names
-
-
 def _has_reply(transcript: Transcript, prompt_id: str | None) -> bool:
-    place = view.place_of(transcript, prompt_id)
-    return place is not None and place + 1 < len(transcript.messages)
-
-
-def _is_between_steps(event: events.Event, transcript: Transcript) -> bool:
-    """A run waits for its reader before a model call or a tool, so leaving cuts nothing short."""
-    is_waiting = isinstance(event, events.MessageRead | events.RequestPrepared | events.ToolStarted)
-    return is_waiting and not transcript.started_calls
+    index = view.index_of(transcript, prompt_id)
+    return index is not None and index + 1 < len(transcript.messages)

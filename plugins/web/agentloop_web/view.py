@@ -20,7 +20,7 @@ from agentloop.transcript import (
     ToolResultPart,
     Transcript,
 )
-from agentloop_web.scene import NOT_RUN
+from agentloop_web.state import NOT_RUN
 
 TOOL_FAILED = "The tool failed."
 
@@ -109,22 +109,22 @@ def answer_id(prompt: Message) -> str:
     return f"{prompt.id}~{revision_of(prompt)}"
 
 
-def reply_id(prompt: Message, place: int) -> str:
-    """The id of the reply at this place in the transcript, which is known before it is written."""
-    return f"{answer_id(prompt)}~{place}"
+def reply_id(prompt: Message, index: int) -> str:
+    """The id of the reply at this index in the transcript, which is known before it is written."""
+    return f"{answer_id(prompt)}~{index}"
 
 
-def prompt_places(transcript: Transcript) -> list[int]:
+def prompt_indexes(transcript: Transcript) -> list[int]:
     """Where the user's own messages stand."""
-    return [place for place, each in enumerate(transcript.messages) if each.written_by_user]
+    return [index for index, each in enumerate(transcript.messages) if each.written_by_user]
 
 
-def place_of(transcript: Transcript, prompt_id: str | None) -> int | None:
+def index_of(transcript: Transcript, prompt_id: str | None) -> int | None:
     """Where the user's message with this id stands, unless it is unknown or still unread."""
-    for place in reversed(range(len(transcript.messages))):
-        message = transcript.messages[place]
+    for index in reversed(range(len(transcript.messages))):
+        message = transcript.messages[index]
         if message.id == prompt_id and message.written_by_user:
-            return place
+            return index
     return None
 
 
@@ -163,10 +163,10 @@ def files_of(message: Message) -> list[ImagePart | DocumentPart]:
 
 
 def work_of(
-    transcript: Transcript, place: int, id: str, paused: bool, agent: SubAgent | None = None
+    transcript: Transcript, index: int, id: str, paused: bool, agent: SubAgent | None = None
 ) -> Iterator[Call | SubAgentText]:
-    """The calls of the reply at `place`, each followed by what its sub-agents said and called."""
-    reply, *following = transcript.messages[place : place + 2]
+    """The calls of the reply at `index`, each followed by what its sub-agents said and called."""
+    reply, *following = transcript.messages[index : index + 2]
     results = {result.call_id: result for each in following for result in each.tool_results}
     for number, part in enumerate(reply.content):
         if part.type == "hosted_tool":
@@ -198,11 +198,11 @@ def _sub_agents_work(
         run = run.working_copy()
         for result in results:
             run.apply(result)
-    for place, message in enumerate(run.messages):
+    for index, message in enumerate(run.messages):
         if message.role == "assistant":
             if message.text:
-                yield SubAgentText(f"{agent.id}~{place}", agent, message.text)
-            yield from work_of(run, place, f"{agent.id}~{place}", paused, agent)
+                yield SubAgentText(f"{agent.id}~{index}", agent, message.text)
+            yield from work_of(run, index, f"{agent.id}~{index}", paused, agent)
 
 
 def _shown(result: ToolResultPart) -> tuple[CallStatus, str]:

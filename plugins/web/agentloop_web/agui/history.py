@@ -7,27 +7,27 @@ from ag_ui import core as ag
 from agentloop.record import Json
 from agentloop.transcript import DocumentPart, ImagePart, Message, TextPart, Transcript
 from agentloop_web import view
-from agentloop_web.scene import PAUSED, Scene
+from agentloop_web.state import PAUSED, ChatState
 from agentloop_web.view import Call, SubAgentText
 
 
-def history(scene: Scene) -> list[Json]:
+def history(state: ChatState) -> list[Json]:
     """The stored messages, and then those that the run has yet to read."""
-    messages = messages_of(scene.transcript, scene.stored, paused=scene.ending == PAUSED)
-    messages += map(user_message, scene.transcript.inbox)
+    messages = messages_of(state.transcript, state.stored, paused=state.ending == PAUSED)
+    messages += map(user_message, state.transcript.inbox)
     return [message.model_dump(mode="json", by_alias=True) for message in messages]
 
 
 def messages_of(transcript: Transcript, end: int, *, paused: bool = False) -> list[ag.Message]:
-    """The messages before the place `end`."""
+    """The messages before the index `end`."""
     messages: list[ag.Message] = []
     prompt = None
-    for place, message in enumerate(transcript.messages[:end]):
+    for index, message in enumerate(transcript.messages[:end]):
         if message.written_by_user:
             prompt = message
             messages.append(user_message(message))
         elif message.role == "assistant" and prompt:
-            messages += _reply(transcript, place, view.reply_id(prompt, place), paused)
+            messages += _reply(transcript, index, view.reply_id(prompt, index), paused)
     return messages
 
 
@@ -51,15 +51,15 @@ def _content(
     return kind(source=source, metadata={"filename": part.name} if part.name else None)
 
 
-def _reply(transcript: Transcript, place: int, id: str, paused: bool) -> Iterator[ag.Message]:
+def _reply(transcript: Transcript, index: int, id: str, paused: bool) -> Iterator[ag.Message]:
     """In the client's order: each result follows the message that made its call."""
-    reply = transcript.messages[place]
+    reply = transcript.messages[index]
     blocks = view.blocks_of(reply, id)
     for block in blocks:
         if block.kind == "reasoning":
             yield ag.ReasoningMessage(id=block.id, content=block.text)
     work: dict[str, list[Call | SubAgentText]] = {}
-    for item in view.work_of(transcript, place, id, paused):
+    for item in view.work_of(transcript, index, id, paused):
         work.setdefault(item.reply_id if isinstance(item, Call) else item.id, []).append(item)
     own = work.pop(id, [])
     message, *results = _with_results(id, reply.text, own, None)

@@ -12,7 +12,7 @@ from agentloop import Result
 from agentloop.transcript import StopReason, Transcript
 from agentloop_web import view
 from agentloop_web.agui.writing import AGUIWriter
-from agentloop_web.narrator import Narrator, Span
+from agentloop_web.stream import ChatStream, Span
 from agentloop_web.submissions import (
     MAX_DECISIONS,
     MAX_PARTS,
@@ -79,10 +79,10 @@ class AGUIPost:
             result = Result(["\n".join(texts), *files] if files else "\n".join(texts))
         self.submission.results[message.tool_call_id] = result
 
-    def narrator(self, transcript: Transcript, known_before: int) -> Narrator:
-        """The story of the prompt's answer, or else of all that has happened since the request."""
+    def stream(self, transcript: Transcript, known_before: int) -> ChatStream:
+        """The stream of the prompt's answer, or else of all that has happened since the request."""
         prompt, messages = self.submission.prompt, transcript.messages
-        last_prompt = view.prompt_places(transcript)[-1:]
+        last_prompt = view.prompt_indexes(transcript)[-1:]
         if prompt and last_prompt and messages[last_prompt[0]].id == prompt.id:
             span = Span(last_prompt[0])
         elif known_before and messages[known_before - 1].stop_reason is StopReason.PAUSED:
@@ -91,7 +91,7 @@ class AGUIPost:
             span = Span(known_before, follows_history=True)
         given = self._input
         held = {m["id"]: m.get("role") for m in given.messages if isinstance(m.get("id"), str)}
-        return Narrator(AGUIWriter(given.thread_id, given.run_id, held, self._server_tools), span)
+        return ChatStream(AGUIWriter(given.thread_id, given.run_id, held, self._server_tools), span)
 
 
 def _of_bounded_size(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A narrator's news as AG-UI events."""
+"""A chat's changes as AG-UI events."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from ag_ui.encoder import EventEncoder
 
 from agentloop.transcript import Message, Transcript
 from agentloop_web.agui.history import activities_of, messages_of, tool_message
-from agentloop_web.scene import STOPPED, failure_of
+from agentloop_web.state import STOPPED, failure_of
 from agentloop_web.view import Block, Call, SubAgent, SubAgentText
 
 APPROVAL_SCHEMA = {
@@ -23,7 +23,7 @@ _ENCODER = EventEncoder()
 class AGUIWriter:
     """A `Writer`, for a client that holds the messages whose ids and roles are in `held`.
 
-    Only a call of one of the `server_tools` is told as the model writes it. Any other may be the
+    Only a call of one of the `server_tools` is sent as the model writes it. Any other may be the
     browser's to run, so it is withheld until the guards have settled its arguments.
     """
 
@@ -35,7 +35,7 @@ class AGUIWriter:
         self._written_arguments: dict[str, Any] = {}
         self.output: list[str] = []
         self._thread_id, self._run_id, self._held = thread_id, run_id, list(held)
-        self._reply_id, self._first_place = "", 0
+        self._reply_id, self._first_index = "", 0
         self._reasoning = {id: None for id, role in held.items() if role == "reasoning"}
         self._sub_agents: dict[SubAgent, bool] = {}  # whether each is still active
         self._send(ag.RunStartedEvent(thread_id=thread_id, run_id=run_id))
@@ -43,18 +43,18 @@ class AGUIWriter:
     def _send(self, *events: ag.BaseEvent) -> None:
         self.output += map(_ENCODER.encode, events)
 
-    def begin(self, transcript: Transcript, place: int) -> None:
-        self._first_place = place
-        at_prompt = any(each.written_by_user for each in transcript.messages[place : place + 1])
-        messages = messages_of(transcript, place + at_prompt)
+    def begin(self, transcript: Transcript, index: int) -> None:
+        self._first_index = index
+        at_prompt = any(each.written_by_user for each in transcript.messages[index : index + 1])
+        messages = messages_of(transcript, index + at_prompt)
         ids = [message.id for message in messages]
         known = set(ids)
         kept = [id for id in self._held if id in known]
         self._replace_history(messages, reorder=kept != ids[: len(kept)])
 
-    def begin_answer(self, transcript: Transcript, place: int) -> None:
-        if place != self._first_place:
-            self._replace_history(messages_of(transcript, place + 1), reorder=False)
+    def begin_answer(self, transcript: Transcript, index: int) -> None:
+        if index != self._first_index:
+            self._replace_history(messages_of(transcript, index + 1), reorder=False)
 
     def _replace_history(self, messages: list[ag.Message], *, reorder: bool) -> None:
         """The client keeps its own order for the messages that it has, so it must first drop them.
@@ -113,12 +113,14 @@ class AGUIWriter:
             fields = each.model_dump(include={"activity_type", "content"}, by_alias=False)
             self._send(ag.ActivitySnapshotEvent(message_id=each.id, **fields))
 
-    def take_back(self, transcript: Transcript, place: int, still_open: Sequence[Block]) -> None:
+    def discard_reply(
+        self, transcript: Transcript, index: int, still_open: Sequence[Block]
+    ) -> None:
         for block in still_open:
             self.close(block)
             self._withheld.discard(block.id)
             self._written_arguments.pop(block.id, None)
-        self._replace_history(messages_of(transcript, place), reorder=False)
+        self._replace_history(messages_of(transcript, index), reorder=False)
 
     def show_call(self, call: Call, earlier: Call | None) -> None:
         owner = self._activate(call.agent)
@@ -127,7 +129,7 @@ class AGUIWriter:
         # The client has the arguments as the model wrote them. A guard may have edited them even
         # before this stream first looked at the call.
         shown = self._written_arguments.pop(call.id, (earlier or call).arguments)
-        # A call that has ended has the model's own arguments again, which are no news.
+        # A call that has ended has the model's own arguments again, which need not be sent.
         is_edited = shown != call.arguments and not call.has_ended
         if call.is_reviewed and (call.id in self._withheld or is_edited):
             self._withheld.discard(call.id)

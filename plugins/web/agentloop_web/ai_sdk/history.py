@@ -8,23 +8,23 @@ from pydantic_core import from_json
 from agentloop.record import Json
 from agentloop.transcript import DocumentPart, ImagePart, Message, Transcript
 from agentloop_web import view
-from agentloop_web.scene import PAUSED, Scene
+from agentloop_web.state import PAUSED, ChatState
 from agentloop_web.view import Call, SubAgentText
 
 
-def history(scene: Scene) -> list[Json]:
+def history(state: ChatState) -> list[Json]:
     """The stored messages, and then those that the run has yet to read."""
-    transcript, messages = scene.transcript, []
+    transcript, messages = state.transcript, []
     prompt = None
-    for place, message in enumerate(transcript.messages[: scene.stored]):
+    for index, message in enumerate(transcript.messages[: state.stored]):
         if message.written_by_user:
             prompt = message
             messages.append(_user_message(message))
         elif message.role == "assistant" and prompt:
             if messages[-1]["role"] == "user":
                 messages.append(_empty_answer(prompt))
-            id = view.reply_id(prompt, place)
-            messages[-1]["parts"] += _step(transcript, place, id, scene.ending == PAUSED)
+            id = view.reply_id(prompt, index)
+            messages[-1]["parts"] += _step(transcript, index, id, state.ending == PAUSED)
     if prompt and transcript.inbox and messages[-1]["role"] == "user":
         messages.append(_empty_answer(prompt))  # or a resumed stream would put it at the end
     return [*messages, *map(_user_message, transcript.inbox)]
@@ -43,9 +43,9 @@ def _user_message(message: Message) -> Json:
     return {"id": message.id, "role": "user", "parts": parts}
 
 
-def _step(transcript: Transcript, place: int, id: str, paused: bool) -> Iterator[Json]:
-    reply = transcript.messages[place]
-    work = {item.id: item for item in view.work_of(transcript, place, id, paused)}
+def _step(transcript: Transcript, index: int, id: str, paused: bool) -> Iterator[Json]:
+    reply = transcript.messages[index]
+    work = {item.id: item for item in view.work_of(transcript, index, id, paused)}
     yield {"type": "step-start"}
     for block in view.blocks_of(reply, id):
         if block.kind == "call":

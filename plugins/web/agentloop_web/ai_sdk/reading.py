@@ -1,4 +1,4 @@
-"""Reads what `DefaultChatTransport` posts, and finds what its client has yet to be told."""
+"""Reads what `DefaultChatTransport` posts, and finds what its client still lacks."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -11,7 +11,7 @@ from agentloop import Result
 from agentloop.transcript import Transcript
 from agentloop_web import view
 from agentloop_web.ai_sdk.writing import AISDKWriter
-from agentloop_web.narrator import Narrator, Span
+from agentloop_web.stream import ChatStream, Span
 from agentloop_web.submissions import Piece, Submission, approval, attachment, prompt_of
 
 MAX_ANSWER_PARTS = 20_000
@@ -85,23 +85,23 @@ class AISDKPost:
         elif part.state == "output-error":
             submission.results[call_id] = Result(part.error_text or "It failed.", is_error=True)
 
-    def narrator(self, transcript: Transcript, known_before: int) -> Narrator:
-        """The story of the prompt's answer, or of the rest of the answer that the client holds."""
+    def stream(self, transcript: Transcript, known_before: int) -> ChatStream:
+        """The stream of the prompt's answer, or of the rest of the answer that the client holds."""
         if self._last.role == "user":
-            return Narrator(AISDKWriter(), Span(self._last.id, self._last.id))
+            return ChatStream(AISDKWriter(), Span(self._last.id, self._last.id))
         prompt_id = self._last.id.partition("~")[0]
-        first = view.place_of(transcript, prompt_id) or 0
-        # The client adds to its copy of the message. Its last step is told anew, and the rest too.
+        first = view.index_of(transcript, prompt_id) or 0
+        # The client adds to its copy of the message. Its last step is sent anew, and the rest too.
         steps = sum(part.type == "step-start" for part in self._last.parts)
         start = first + 1
-        for place, message in enumerate(transcript.messages[start:], start):
+        for index, message in enumerate(transcript.messages[start:], start):
             if message.written_by_user or not steps:
                 break
             if message.role == "assistant":
                 steps -= 1
-                start = place + 1 if steps else place
+                start = index + 1 if steps else index
         has_step = any(part.type == "step-start" for part in self._last.parts)
-        return Narrator(AISDKWriter(self._last.id, in_step=has_step), Span(start, prompt_id))
+        return ChatStream(AISDKWriter(self._last.id, in_step=has_step), Span(start, prompt_id))
 
 
 def _piece(part: _Part) -> Piece:
@@ -112,7 +112,7 @@ def _piece(part: _Part) -> Piece:
 
 def resumed_span(transcript: Transcript) -> Span:
     """The last answer, and any before it in the same run, of which the client may hold half."""
-    messages, places = transcript.messages, view.prompt_places(transcript)
-    last = transcript.inbox[-1] if transcript.inbox else messages[places[-1]]
-    beginnings = [place for place in places if not messages[place].metadata.get("steered")]
+    messages, indexes = transcript.messages, view.prompt_indexes(transcript)
+    last = transcript.inbox[-1] if transcript.inbox else messages[indexes[-1]]
+    beginnings = [index for index in indexes if not messages[index].metadata.get("steered")]
     return Span(beginnings[-1] if beginnings else 0, last.id)

@@ -1,4 +1,4 @@
-"""A narrator's news as chunks of the UI message stream."""
+"""A chat's changes as chunks of the UI message stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from agentloop.transcript import Message, Transcript
 from agentloop_web import view
 from agentloop_web.ai_sdk.history import call_fields, closing_parts, output_of, sub_agent_part
-from agentloop_web.scene import PAUSED, STOPPED, failure_of
+from agentloop_web.state import PAUSED, STOPPED, failure_of
 from agentloop_web.view import Block, Call, SubAgentText
 
 _FINISH_REASONS = {
@@ -22,7 +22,7 @@ class AISDKWriter:
 
     Args:
         answer_id: The message that the client holds the beginning of, if any.
-        in_step: Whether that has a step, which is then emptied and told anew.
+        in_step: Whether that has a step, which is then emptied and sent anew.
     """
 
     def __init__(self, answer_id: str | None = None, *, in_step: bool = False) -> None:
@@ -33,15 +33,15 @@ class AISDKWriter:
     def _send(self, type: str, **fields: Any) -> None:
         self.output.append(f"data: {view.encode({'type': type, **fields})}\n\n")
 
-    def begin(self, transcript: Transcript, place: int) -> None:
+    def begin(self, transcript: Transcript, index: int) -> None:
         if self._answer_id:
             self._send("start", messageId=self._answer_id)
         if self._in_step:
             self._empty_step()
 
-    def begin_answer(self, transcript: Transcript, place: int) -> None:
+    def begin_answer(self, transcript: Transcript, index: int) -> None:
         self._finish_step()
-        prompt, *following = transcript.messages[place : place + 2]
+        prompt, *following = transcript.messages[index : index + 2]
         if not any(each.written_by_user for each in following):  # those share the last's answer
             self._send("start", messageId=view.answer_id(prompt))
 
@@ -82,7 +82,9 @@ class AISDKWriter:
         for part in closing_parts(reply):
             self._send(**part)
 
-    def take_back(self, transcript: Transcript, place: int, still_open: Sequence[Block]) -> None:
+    def discard_reply(
+        self, transcript: Transcript, index: int, still_open: Sequence[Block]
+    ) -> None:
         self._empty_step()
 
     def show_call(self, call: Call, earlier: Call | None) -> None:

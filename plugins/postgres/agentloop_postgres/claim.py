@@ -24,7 +24,7 @@ _NAMES = "correlation_id", "parent_id", "agent_name", "provider", "model"
 
 # The row may have this token already, from a try whose answer was lost. Calling `up_since`
 # here and in renewals keeps a restart from being first noted when a lease lapses, days later.
-_TAKE = f"""
+_CLAIM = f"""
 INSERT INTO {{schema}}.conversations AS old (
     id, correlation_id, parent_id, agent_name, provider, model, status, token, address, lease
 ) VALUES (
@@ -64,8 +64,8 @@ _GIVE_UP = f"UPDATE {{schema}}.conversations SET token = NULL, address = NULL {_
 _DELETE_EMPTY = f"DELETE FROM {{schema}}.conversations {_OWN_ROW} AND length = 0"
 
 
-class PostgresHold:
-    """An `agentloop.store.database.Hold`.
+class PostgresClaim:
+    """An `agentloop.store.database.BackendClaim`.
 
     Attributes:
         length: How many entries the conversation is known to have.
@@ -76,10 +76,10 @@ class PostgresHold:
     ) -> None:
         self._database, self._leases, self._id = database, leases, context.conversation_id
         claim = {"id": to_column(self._id), "lease": timedelta(seconds=leases.seconds)}
-        if not (taken := database.run(_TAKE, claim | holder._asdict() | _names(context))):
+        if not (claimed := database.run(_CLAIM, claim | holder._asdict() | _names(context))):
             raise conversation_busy(self._id)
-        self.length: int = taken[0]["length"]
-        self._own_row = {"number": taken[0]["number"], "token": holder.token}
+        self.length: int = claimed[0]["length"]
+        self._own_row = {"number": claimed[0]["number"], "token": holder.token}
         self._in_doubt: list[list[str]] = []
         self._process: int | None = os.getpid()
         leases.add(**self._own_row)
@@ -123,13 +123,13 @@ class PostgresHold:
                 raise claim_lost(self._id)
         self._process = None
 
-    def drop(self) -> None:
+    def abandon(self) -> None:
         """End the lease now if the database answers, or else let it lapse."""
         self._leases.remove(self._own_row["token"])
         if self._process == os.getpid():
             self._process = None
             with suppress(StoreError):
-                self._database.run(_GIVE_UP, self._own_row, patient=False)
+                self._database.run(_GIVE_UP, self._own_row, retry=False)
 
     def _write(self, statement: str, values: dict[str, Any]) -> bool:
         """Whether the statement found its row. A forked child does not share the claim."""

@@ -1,7 +1,7 @@
-"""Tells one client how a conversation has changed since it last heard.
+"""Turns the changes in a chat into one client's events.
 
-A narrator compares scenes, and holds no queue. So a slow client costs no memory and delays no run,
-and it makes no difference whether the run is here, on another server, or has moved between them.
+A stream compares the chat's state with what it has sent, and holds no queue. So a slow client costs
+no memory and delays no run, and the run may be here, on another server, or have moved between them.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from agentloop.events import Delta, TextDelta, ToolCallDelta
 from agentloop.record import well_formed
 from agentloop.transcript import Message, StopReason, Transcript
 from agentloop_web import view
-from agentloop_web.scene import PAUSED, UNAVAILABLE, Draft, Scene
+from agentloop_web.state import PAUSED, UNAVAILABLE, ChatState, Draft
 from agentloop_web.view import Block, Call, SubAgentText
 
 
 @dataclass
 class Span:
-    """The part of a conversation that a stream tells.
+    """The part of a conversation that a stream sends.
 
     Attributes:
-        start: The place of its first message, or the id of a prompt that may still be unread.
+        start: The index of its first message, or the id of a prompt that may still be unread.
         last_prompt: It ends with the answer to this prompt. Without one, it ends with the run.
         follows_history: The client is given all that comes before `start`, whose last calls may
             still change.
@@ -35,15 +35,15 @@ class Span:
 
 
 class Writer(Protocol):
-    """Puts a narrator's news in one protocol's words, as server-sent events in `output`."""
+    """Writes each change in one protocol, as server-sent events in `output`."""
 
     output: list[str]
 
-    def begin(self, transcript: Transcript, place: int) -> None:
-        """The story starts with the message at `place`."""
+    def begin(self, transcript: Transcript, index: int) -> None:
+        """The stream starts with the message at `index`."""
 
-    def begin_answer(self, transcript: Transcript, place: int) -> None:
-        """The run has read the prompt at `place`."""
+    def begin_answer(self, transcript: Transcript, index: int) -> None:
+        """The run has read the prompt at `index`."""
 
     def begin_reply(self, id: str) -> None:
         """The model begins a reply."""
@@ -60,8 +60,10 @@ class Writer(Protocol):
     def end_reply(self, reply: Message, id: str) -> None:
         """The reply is stored."""
 
-    def take_back(self, transcript: Transcript, place: int, still_open: Sequence[Block]) -> None:
-        """The reply that was begun at `place` will not be used."""
+    def discard_reply(
+        self, transcript: Transcript, index: int, still_open: Sequence[Block]
+    ) -> None:
+        """The reply that was begun at `index` will not be used."""
 
     def show_call(self, call: Call, earlier: Call | None) -> None:
         """A call is new, or its status is."""
@@ -73,136 +75,136 @@ class Writer(Protocol):
         """A sub-agent has replied."""
 
     def end(self, ending: str, calls: Sequence[Call]) -> None:
-        """The story ends. `calls` are those of the last reply."""
+        """The stream ends. `calls` are those of the last reply."""
 
 
-class Narrator:
-    """One stream's place in a conversation."""
+class ChatStream:
+    """One client's position in a conversation."""
 
     def __init__(self, writer: Writer, span: Span) -> None:
         self._writer, self._span = writer, span
         self.has_ended = False
-        self._place: int | None = None  # of the next message to tell
+        self._index: int | None = None  # of the next message to send
         self._prompt: Message | None = None
         self._reply: _Reply | None = None
         self._last_reply: tuple[int, str] | None = None
-        self._told: dict[str, Call | SubAgentText] = {}
-        self._seen: tuple[Scene, int] | None = None
+        self._sent: dict[str, Call | SubAgentText] = {}
+        self._seen: tuple[ChatState, int] | None = None
         self._progress_number = 0
 
-    def tell(self, scene: Scene) -> str:
-        """The events that bring the client up to this scene."""
-        if scene.ending == UNAVAILABLE:
+    def update(self, state: ChatState) -> str:
+        """The events that bring the client up to this state."""
+        if state.ending == UNAVAILABLE:
             self._end(UNAVAILABLE)
-        elif self._seen != (scene, scene.version):
-            self._seen = scene, scene.version
-            if self._place is not None or self._begin(scene):
-                self._tell_stored(scene)
+        elif self._seen != (state, state.version):
+            self._seen = state, state.version
+            if self._index is not None or self._begin(state):
+                self._send_stored(state)
         if not self.has_ended:
-            self._tell_draft(scene)
-            if scene.ending:
-                self._end(scene.ending)
+            self._send_draft(state)
+            if state.ending:
+                self._end(state.ending)
         output, self._writer.output = self._writer.output, []
         return "".join(output)
 
-    def _begin(self, scene: Scene) -> bool:
-        start, messages = self._span.start, scene.transcript.messages
-        place = view.place_of(scene.transcript, start) if isinstance(start, str) else start
-        if place is None or place > scene.stored:
+    def _begin(self, state: ChatState) -> bool:
+        start, messages = self._span.start, state.transcript.messages
+        index = view.index_of(state.transcript, start) if isinstance(start, str) else start
+        if index is None or index > state.stored:
             return False
-        self._place = place
-        earlier = (messages[each] for each in reversed(range(place)))
+        self._index = index
+        earlier = (messages[each] for each in reversed(range(index)))
         self._prompt = next((each for each in earlier if each.written_by_user), None)
-        self._writer.begin(scene.transcript, place)
+        self._writer.begin(state.transcript, index)
         if self._span.follows_history:
-            self._watch_earlier_calls(scene.transcript, place)
+            self._watch_earlier_calls(state.transcript, index)
         return True
 
     def _watch_earlier_calls(self, transcript: Transcript, start: int) -> None:
-        place = (
+        index = (
             start - 2 if start > 1 and transcript.messages[start - 1].tool_results else start - 1
         )
-        if place >= 0 and transcript.messages[place].tool_calls:
-            self._last_reply = place, self._reply_id(place)
+        if index >= 0 and transcript.messages[index].tool_calls:
+            self._last_reply = index, self._reply_id(index)
             for item in view.work_of(transcript, *self._last_reply, paused=False):
-                self._told[item.id] = item.as_begun() if isinstance(item, Call) else item
+                self._sent[item.id] = item.as_begun() if isinstance(item, Call) else item
 
-    def _tell_stored(self, scene: Scene) -> None:
-        self._tell_work(scene)
-        for place in range(self._place or 0, scene.stored):
-            message = scene.transcript.messages[place]
-            if message.stop_reason is StopReason.PAUSED and place + 1 == scene.stored:
+    def _send_stored(self, state: ChatState) -> None:
+        self._send_work(state)
+        for index in range(self._index or 0, state.stored):
+            message = state.transcript.messages[index]
+            if message.stop_reason is StopReason.PAUSED and index + 1 == state.stored:
                 return  # its continuation will be joined to it
             if message.written_by_user:
-                self._take_back(scene)
+                self._discard_reply(state)
                 if self._prompt and self._prompt.id == self._span.last_prompt:
                     return self._end("completed")
-                self._prompt, self._last_reply, self._told = message, None, {}
-                self._writer.begin_answer(scene.transcript, place)
+                self._prompt, self._last_reply, self._sent = message, None, {}
+                self._writer.begin_answer(state.transcript, index)
             elif message.role == "assistant":
-                self._tell_reply(scene, message, place)
-                self._tell_work(scene)
-            self._place = place + 1
+                self._send_reply(state, message, index)
+                self._send_work(state)
+            self._index = index + 1
 
-    def _tell_reply(self, scene: Scene, message: Message, place: int) -> None:
-        id = self._reply_id(place)
+    def _send_reply(self, state: ChatState, message: Message, index: int) -> None:
+        id = self._reply_id(index)
         blocks = view.blocks_of(message, id)
         if self._reply and self._reply.draft and not self._reply.draft.discarded:
-            self._reply.follow(scene.transcript)
+            self._reply.follow(state.transcript)
         if self._reply and not self._reply.leads_to(blocks):
-            self._take_back(scene)
+            self._discard_reply(state)
         (self._reply or _Reply(self._writer, id, None)).finish(blocks)
         self._writer.end_reply(message, id)
-        self._reply, self._last_reply, self._told = None, (place, id), {}
+        self._reply, self._last_reply, self._sent = None, (index, id), {}
 
-    def _tell_draft(self, scene: Scene) -> None:
-        draft = scene.draft if scene.draft and scene.draft.place == self._place else None
-        if self._reply and (scene.ending or self._reply.draft is not draft):
-            self._take_back(scene)
-        if draft and draft.deltas and not scene.ending:
-            self._reply = self._reply or _Reply(self._writer, self._reply_id(draft.place), draft)
-            self._reply.follow(scene.transcript)
+    def _send_draft(self, state: ChatState) -> None:
+        draft = state.draft if state.draft and state.draft.index == self._index else None
+        if self._reply and (state.ending or self._reply.draft is not draft):
+            self._discard_reply(state)
+        if draft and draft.deltas and not state.ending:
+            self._reply = self._reply or _Reply(self._writer, self._reply_id(draft.index), draft)
+            self._reply.follow(state.transcript)
 
-    def _take_back(self, scene: Scene) -> None:
+    def _discard_reply(self, state: ChatState) -> None:
         if self._reply:
-            self._writer.take_back(scene.transcript, self._place or 0, self._reply.still_open())
+            self._writer.discard_reply(state.transcript, self._index or 0, self._reply.still_open())
             self._reply = None
 
-    def _tell_work(self, scene: Scene) -> None:
+    def _send_work(self, state: ChatState) -> None:
         """A call's progress goes between its start and its result, however late we look."""
         if self._last_reply is None:
             return
         work = [
             replace(item, is_reviewed=True)
-            if isinstance(item, Call) and item.id in scene.starting_calls
+            if isinstance(item, Call) and item.id in state.starting_calls
             else item
-            for item in view.work_of(scene.transcript, *self._last_reply, scene.ending == PAUSED)
+            for item in view.work_of(state.transcript, *self._last_reply, state.ending == PAUSED)
         ]
         for item in work:
-            if item.id not in self._told:
+            if item.id not in self._sent:
                 self._show(item.as_begun() if isinstance(item, Call) else item)
-        for number, call_id, data in scene.progress:
-            call = self._told.get(call_id)
+        for number, call_id, data in state.progress:
+            call = self._sent.get(call_id)
             if number > self._progress_number and isinstance(call, Call) and not call.has_ended:
                 self._progress_number = number
                 self._writer.show_progress(call, data)
         # The deepest first, so that a sub-agent's calls end before the call that started it.
         for item in sorted(work, key=lambda item: -_depth(item.agent)):
-            if isinstance(item, Call) and item != self._told[item.id]:
+            if isinstance(item, Call) and item != self._sent[item.id]:
                 self._show(item)
 
     def _show(self, item: Call | SubAgentText) -> None:
-        earlier, self._told[item.id] = self._told.get(item.id), item
+        earlier, self._sent[item.id] = self._sent.get(item.id), item
         if isinstance(item, Call):
             self._writer.show_call(item, earlier if isinstance(earlier, Call) else None)
         else:
             self._writer.show_text(item)
 
-    def _reply_id(self, place: int) -> str:
-        return view.reply_id(self._prompt, place) if self._prompt else str(place)
+    def _reply_id(self, index: int) -> str:
+        return view.reply_id(self._prompt, index) if self._prompt else str(index)
 
     def _end(self, ending: str) -> None:
-        self._writer.end(ending, [each for each in self._told.values() if isinstance(each, Call)])
+        self._writer.end(ending, [each for each in self._sent.values() if isinstance(each, Call)])
         self.has_ended = True
 
 
@@ -232,7 +234,7 @@ class _Reply:
         if isinstance(delta, ToolCallDelta):
             if delta.index not in self._calls:
                 # A blank or repeated id is replaced when the reply is stored, so that call waits.
-                since = transcript.messages[self.draft.place if self.draft else 0 :]
+                since = transcript.messages[self.draft.index if self.draft else 0 :]
                 taken = transcript.call_ids() - {c.id for each in since for c in each.tool_calls}
                 usable = delta.call_id.strip() and delta.call_id not in {*taken, *self._pieces}
                 block = Block("call", delta.call_id, tool_name=delta.tool_name)

@@ -1,4 +1,4 @@
-"""A conversation at one moment: what is stored, and what only the server that runs it knows."""
+"""A chat at one moment: what is stored, and what only the server that runs it knows."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -35,9 +35,9 @@ def failure_of(ending: str | None) -> str | None:
 
 @dataclass(eq=False)
 class Draft:
-    """One attempt at the reply that will stand at `place`."""
+    """One attempt at the reply that will stand at `index`."""
 
-    place: int
+    index: int
     deltas: list[Delta] = field(default_factory=list)
     discarded: bool = False
 
@@ -51,8 +51,8 @@ class Progress(NamedTuple):
 
 
 @dataclass(eq=False)
-class Scene:
-    """All that a stream can show. A live run changes its scene in place.
+class ChatState:
+    """All that a stream can show. A live run updates its own.
 
     Attributes:
         stored: How many of the messages are in the store. A run that loses its claim may hold more.

@@ -1,4 +1,4 @@
-"""One run's hold on a conversation. Each write first proves that the claim is still this one."""
+"""One run's claim on a conversation. Each write first proves that the claim is still this one."""
 
 import sqlite3
 import time
@@ -10,7 +10,7 @@ from agentloop.transcript import Entry
 from agentloop_sqlite import rows
 from agentloop_sqlite.database import Database
 
-_TAKE = """
+_CLAIM = """
 INSERT INTO conversations (
     id, correlation_id, parent_id, agent_name, provider, model, status, token, address,
     created_at, updated_at
@@ -28,15 +28,15 @@ WHERE id = :conversation_id
 """
 
 
-class SQLiteHold:
-    """An `agentloop.store.database.Hold`."""
+class SQLiteClaim:
+    """An `agentloop.store.database.BackendClaim`."""
 
     def __init__(self, database: Database, conversation_id: str, holder: Holder) -> None:
         self._database, self._id, self._holder = database, conversation_id, holder
         self._token = holder.token
         self._status_before: str = ConversationStatus.ERROR
 
-    def take(self, connection: sqlite3.Connection, context: ConversationContext) -> list[str]:
+    def acquire(self, connection: sqlite3.Connection, context: ConversationContext) -> list[str]:
         """Claim the conversation within the caller's transaction, and give its entries' JSON."""
         row = rows.find(connection, self._id)
         if row and self._database.locks.is_alive(row["token"]):
@@ -48,7 +48,7 @@ class SQLiteHold:
         if row := rows.find(connection, self._id):
             self._status_before, stored = row["status"], rows.read_entries(connection, row)
         self._database.locks.acquire(self._token)
-        connection.execute(_TAKE, {**vars(context), **self._holder._asdict(), "now": time.time()})
+        connection.execute(_CLAIM, {**vars(context), **self._holder._asdict(), "now": time.time()})
         return stored
 
     def append(self, entries: Sequence[Entry], context: ConversationContext | None) -> None:
@@ -72,7 +72,7 @@ class SQLiteHold:
                 (summary.status if context else self._status_before, number),
             )
 
-    def drop(self) -> None:
+    def abandon(self) -> None:
         """Unlock the claim."""
         self._database.locks.release(self._token)
 
