@@ -7,9 +7,11 @@ A line that you type while it works steers it.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,14 +31,30 @@ def read_file(path: str) -> str:
 def shell(command: str) -> str:
     """Run a shell command, and get its output."""
     call, lines = current_call(), []
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, shell=True, text=True, **streams) as process:  # noqa: S602
+    process = subprocess.Popen(  # noqa: S602
+        command,
+        shell=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        process_group=0,  # so that the shell's children can be killed with it
+    )
+    # Not a daemon, so that Python waits for it after Ctrl-C.
+    threading.Thread(target=kill_if_cancelled, args=(process, call), daemon=False).start()
+    with process:
         for line in process.stdout:
             lines.append(line)
             call.emit(line)
-            if call.cancelled:
-                process.kill()
     return f"{''.join(lines)}[exit {process.returncode}]"
+
+
+def kill_if_cancelled(process: subprocess.Popen, call) -> None:
+    while process.returncode is None and not call.cancelled:
+        time.sleep(0.1)
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def make_agent(base: Agent, store: SQLiteStore) -> Agent:
