@@ -6,6 +6,7 @@ a table that users publish.
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,10 +28,12 @@ from agentloop.transcript import DocumentPart, ImagePart
 
 CODES = {"north": "48213", "south": "97560"}
 ASK = "Use the tool to find the code of the locker named north. Reply with that code."
-RED_SQUARE = ImagePart(
+# Half green and half yellow. A model that sees no image can guess one colour, but hardly these two.
+PICTURE = ImagePart(
     media_type="image/png",
-    data="iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAIAAAAlC+aJAAAAS0lEQVR42u3PQQkAAAgAsetfWiP4FgYrsKZeS0BA"
-    "QEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEDgsqnc8OJg6Ln3AAAAAElFTkSuQmCC",
+    data="iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAIAAAAlC+aJAAAAUUlEQVR42u3PMQ0AAAgDsPkXgElEgAQuviY10KTy"
+    "avpXBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQuC1H6AS2qjQkVAAAAAElF"
+    "TkSuQmCC",
 )
 # Over 4,096 tokens, since some models cache no shorter prompt.
 LONG_SYSTEM = "\n".join(f"Shelf {number} holds the parcels of that route." for number in range(500))
@@ -78,7 +81,7 @@ def locker_code(name: str) -> str:
 
 def photograph() -> ImagePart:
     """Take a photograph of the wall."""
-    return RED_SQUARE
+    return PICTURE
 
 
 def _expect(condition: object, problem: str) -> None:
@@ -158,15 +161,22 @@ def _reasoning(agent: Agent) -> None:
     _expect_code(result)
 
 
+def _expect_colours(result: ConversationResult[Any]) -> None:
+    problem = "the model did not see the image"
+    _expect_answer(result, "green", problem)
+    words = set(re.findall("[a-z]+", result.text.lower()))
+    _expect("yellow" in words and not words & {"red", "blue"}, problem)
+
+
 def _image(agent: Agent) -> None:
-    result = agent.run_result([RED_SQUARE, "Name the colour of this image, in one word."])
-    _expect_answer(result, "red", "the model did not see the image")
+    _expect_colours(agent.run_result([PICTURE, "Name the two colours of this image."]))
 
 
 def _image_result(agent: Agent) -> None:
-    result = agent.replace(tools=[photograph]).run_result("Photograph the wall. Name its colour.")
+    prompt = "Photograph the wall. Name its two colours."
+    result = agent.replace(tools=[photograph]).run_result(prompt)
     _expect(result.summary.tool_calls, "the model called no tool")
-    _expect_answer(result, "red", "the model did not see the image")
+    _expect_colours(result)
 
 
 def _pdf(agent: Agent) -> None:

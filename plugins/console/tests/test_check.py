@@ -26,8 +26,10 @@ def capable(request):
         pieces = [call(tool, name="south" if "south" in history else "north")]
     elif tool == "locker_code":
         pieces = ['{"code": ', last["content"], "}"]
+    elif "image/png" in history:
+        pieces = ["Green and yellow."]
     else:
-        pieces = ["Red" if "image/png" in history else "Walnut" if "pdf" in history else "Paris"]
+        pieces = ["Walnut" if "pdf" in history else "Paris"]
     return chat_reply(ThinkingPart(text="Hm."), *pieces, usage=CACHED)(request)
 
 
@@ -64,6 +66,13 @@ def test_a_model_that_never_finishes_stays_within_what_was_announced(agentloop, 
     assert len(server.requests) <= int(re.search(r"up to (\d+) calls", done.err)[1])
     assert {request.json["max_tokens"] for request in server.requests} == {100}
     assert (done.code, outcomes(done)["tools"]) == (1, "wrong answer")
+
+
+@pytest.mark.parametrize("guess", ["Red", "Green", "Perhaps red, green, yellow or blue."])
+def test_a_guess_does_not_pass_for_seeing_an_image(agentloop, server, guess):
+    server.default = chat_reply(guess)
+    done = agentloop("check", "--yes", "--json", "--only=image")
+    assert outcomes(done) == {"image": "wrong answer"}
 
 
 def test_what_a_model_lacks_is_no_failure(agentloop, server):
