@@ -21,21 +21,21 @@ class AskFirst:
 
     def __init__(self, patterns: Iterable[str], agent: Agent, servers: Sequence[Any]) -> None:
         self._patterns, self._servers = [pattern.strip() for pattern in patterns], servers
-        self._stand_ins: dict[str, str] = {}
+        self._fallbacks: dict[str, str] = {}
         tools = [*agent.plan.tools, *mcp.tool_names(servers)]
         for pattern in _unmatched(self._patterns, tools):
-            if (stand_in := mcp.stand_in(pattern, servers)) is None:
+            if (fallback := mcp.fallback_pattern(pattern, servers)) is None:
                 raise ConfigurationError(_no_match(pattern, tools))
-            self._stand_ins[pattern] = stand_in
-            held = "every tool" if stand_in == "*" else f"every tool named {stand_in}"
+            self._fallbacks[pattern] = fallback
+            held = "every tool" if fallback == "*" else f"every tool named {fallback}"
             _warn(f"--ask {pattern} matches no tool yet. Until it does, {held} waits for approval.")
 
     @hookimpl
     def before_tool(self, call: ToolCallPart) -> Ask | None:
         """Pause a call that matches."""
-        unmatched = _unmatched(self._stand_ins, mcp.tool_names(self._servers))
-        self._stand_ins = {pattern: self._stand_ins[pattern] for pattern in unmatched}
-        return _verdict(call, [*self._patterns, *self._stand_ins.values()])
+        unmatched = _unmatched(self._fallbacks, mcp.tool_names(self._servers))
+        self._fallbacks = {pattern: self._fallbacks[pattern] for pattern in unmatched}
+        return _verdict(call, [*self._patterns, *self._fallbacks.values()])
 
 
 class AskFirstInProgram:

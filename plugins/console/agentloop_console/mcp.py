@@ -38,9 +38,10 @@ def unavailable_text(servers: Iterable[Any]) -> str:
     )
 
 
-def stand_in(pattern: str, servers: Iterable[Any]) -> str | None:
-    """`MCPServers.stand_in` over several configs. A server that the pattern names comes first."""
-    return max(filter(None, (each.stand_in(pattern) for each in servers)), key=len, default=None)
+def fallback_pattern(pattern: str, servers: Iterable[Any]) -> str | None:
+    """`MCPServers.fallback_pattern` over several configs. "SERVER_*" is preferred to "*"."""
+    fallbacks = [each.fallback_pattern(pattern) for each in servers]
+    return max(filter(None, fallbacks), key=len, default=None)
 
 
 def sign_in(*, config: str, server: str) -> None:

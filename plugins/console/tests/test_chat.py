@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -92,12 +93,14 @@ def test_a_fork_cannot_run_a_call_that_waits_in_the_original(agentloop, chat, se
     assert statuses == ["completed", "awaiting_approval"]
 
 
-def test_what_is_typed_during_a_turn_steers_it_or_stays_in_the_line(chat, server):
+def test_what_is_typed_during_a_turn_steers_it_or_stays_in_the_line(agentloop, chat, server):
     server.add(chat_reply(call("build")), chat_reply("**Built** it."), chat_reply("Yes."))
     user = chat()
     user.answer("you>", "Build\r")
     user.answer("step 2", "Test too\r/cost\r")
     user.expect_exact("must wait")
+    while "Test too" not in agentloop("show", "last").out:  # another thread sends it
+        time.sleep(0.01)
     Path("go").touch()
     user.expect_exact("\x1b[1mBuilt\x1b[0m it.")
     user.expect_exact("completed")

@@ -1,11 +1,12 @@
 """The functions behind the tools: a call to a server's tool, and the reading of its resources."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from mcp import Client, types
 from mcp.shared.uri_template import UriTemplate
@@ -17,6 +18,8 @@ from agentloop_mcp import reading
 from agentloop_mcp.connection import Connection
 from agentloop_mcp.errors import RequestFailed
 from agentloop_mcp.results import as_return_value, is_for_model, read_result
+
+T = TypeVar("T")
 
 MAX_REFRESH_SECONDS = 2.0
 
@@ -37,7 +40,7 @@ READ_RESOURCE = types.Tool(
 
 
 @dataclass(frozen=True)
-class Caller:
+class RemoteTool:
     """Calls one tool. `follows_changes` says whether any agent asks for the current tools."""
 
     connection: Connection
@@ -47,11 +50,12 @@ class Caller:
     async def call(self, /, **arguments: object) -> object:
         """The tool's function."""
         if self.listed is LIST_RESOURCES:
-            send = _list_resources
-        elif self.listed is READ_RESOURCE:
-            send = partial(_read_resource, str(arguments["uri"]))
-        else:
-            return await self._call_tool(arguments)
+            return await self._request(_list_resources)
+        if self.listed is READ_RESOURCE:
+            return await self._request(partial(_read_resource, str(arguments["uri"])))
+        return await self._call_tool(arguments)
+
+    async def _request(self, send: Callable[[Client], Awaitable[T]]) -> T:
         return await asyncio.wrap_future(self.connection.request(send))
 
     async def _call_tool(self, arguments: Json) -> object:
@@ -71,7 +75,7 @@ class Caller:
         async def send(client: Client) -> types.CallToolResult:
             return await client.call_tool(self.listed.name, arguments, progress_callback=report)
 
-        result = await asyncio.wrap_future(self.connection.request(send))
+        result = await self._request(send)
         if scope and (blocks := [block for block in result.content if not is_for_model(block)]):
             dumps = [
                 each.model_dump(mode="json", by_alias=True, exclude_none=True) for each in blocks

@@ -35,7 +35,7 @@ Config = str | os.PathLike[str] | Mapping[str, Any]
 _TRANSPORTS = {"streamablehttp": "http", "remote": None, "local": "stdio"}
 
 
-def _spelled(value: object) -> object:
+def _number_as_text(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
@@ -44,11 +44,11 @@ def _transport(name: object) -> str | None:
     return _TRANSPORTS.get(word, word)
 
 
-Word = Annotated[str, StringConstraints(strip_whitespace=True), BeforeValidator(_spelled)]
+Word = Annotated[str, StringConstraints(strip_whitespace=True), BeforeValidator(_number_as_text)]
 Location = Annotated[Word, AfterValidator(lambda path: os.path.expanduser(path.strip("\"'")))]
 
 
-class OAuth(Record):
+class OAuthConfig(Record):
     """How to sign in to a server. With no `client_id`, we register ourselves."""
 
     model_config = ConfigDict(extra="ignore", alias_generator=lambda name: name.replace("_", ""))
@@ -70,14 +70,14 @@ class OAuth(Record):
         return self
 
 
-class Server(Record):
+class ServerConfig(Record):
     """One entry of the config, with its variables filled in."""
 
     model_config = ConfigDict(extra="ignore")
 
     type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_transport)] = None
     command: Location = ""
-    args: list[Annotated[str, BeforeValidator(_spelled)]] = Field(default_factory=list)
+    args: list[Annotated[str, BeforeValidator(_number_as_text)]] = Field(default_factory=list)
     env: dict[Word, Word] = Field(default_factory=dict)
     cwd: Location = ""
     url: Word = ""
@@ -88,7 +88,7 @@ class Server(Record):
     optional: bool = False
     startup_timeout_sec: PositiveFloat | None = None
     tool_timeout_sec: PositiveFloat | None = None
-    oauth: OAuth = Field(default_factory=OAuth)
+    oauth: OAuthConfig = Field(default_factory=OAuthConfig)
     # opencode's switches for the whole config: patterns for SERVER_TOOL, of which the last counts.
     switches: dict[str, bool] = Field(default_factory=dict)
 
@@ -107,11 +107,12 @@ class Server(Record):
     def __repr_args__(self) -> tuple[()]:
         return ()
 
-    def offers(self, tool: str, full_name: str) -> bool:
+    def allows(self, tool: str, full_name: str) -> bool:
         """Whether the config lets this tool through."""
         included = self.includeTools is None or tool in self.includeTools
         switches = [on for pattern, on in self.switches.items() if fnmatchcase(full_name, pattern)]
-        return included and tool not in self.excludeTools and all(switches[-1:])
+        is_switched_on = switches[-1] if switches else True
+        return included and tool not in self.excludeTools and is_switched_on
 
     def scrub(self, text: str) -> str:
         """Hide each value of this entry that may be a credential."""
@@ -136,7 +137,7 @@ def _with_inner_values(value: str) -> Iterator[str]:
         yield from re.findall(r"/([\w.~-]{16,})", url[1])
 
 
-def read_config(config: Config, env: Mapping[str, str]) -> dict[str, Server]:
+def read_config(config: Config, env: Mapping[str, str]) -> dict[str, ServerConfig]:
     """The servers that are switched on, by name."""
     if isinstance(config, str) and config.lstrip().startswith("{"):
         raise ConfigurationError("The MCP config must be a path or a mapping, not JSON text.")
@@ -156,8 +157,8 @@ def read_config(config: Config, env: Mapping[str, str]) -> dict[str, Server]:
             if dialects.is_zed_extension(entry):
                 logger.warning("The MCP server %r is left out: only its editor can start it.", name)
                 continue
-            fields = dialects.translated(entry, placeholders)
-            servers[name.strip()] = Server(**fields, switches=_switches(document))
+            fields = dialects.translate(entry, placeholders)
+            servers[name.strip()] = ServerConfig(**fields, switches=_switches(document))
         except ValueError as error:
             reason = describe(error) if isinstance(error, ValidationError) else str(error)
             reason = reason.replace("Value error, ", "")

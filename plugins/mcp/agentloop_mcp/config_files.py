@@ -104,4 +104,6 @@ def _holds_entries(section: object) -> bool:
 
 
 def _names(value: object) -> list[str]:
-    return [value] if isinstance(value, str) else value if isinstance(value, list) else []
+    if isinstance(value, str):
+        return [value]
+    return value if isinstance(value, list) else []

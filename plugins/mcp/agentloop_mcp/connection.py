@@ -19,10 +19,10 @@ from mcp.client.oauth import OAuthError
 from pydantic import ValidationError
 
 from agentloop.errors import describe
-from agentloop_mcp.config import Server
+from agentloop_mcp.config import ServerConfig
 from agentloop_mcp.errors import RequestFailed
 from agentloop_mcp.session import Listing, Session
-from agentloop_mcp.settings import Settings
+from agentloop_mcp.settings import ConnectionSettings
 from agentloop_mcp.transports import Transports
 
 T = TypeVar("T")
@@ -36,18 +36,19 @@ LOST = (
 
 
 class Connection:
-    """It starts when made. Once `first` is done, there is a `listing` or a `failure`."""
+    """It starts when made. Once `first_attempt` is done, there is a `listing` or a `failure`."""
 
-    def __init__(self, name: str, server: Server, settings: Settings) -> None:
+    def __init__(self, name: str, server: ServerConfig, settings: ConnectionSettings) -> None:
         self.name, self.server, self._settings = name, server, settings
-        self.first: Future[None] = Future()
+        self.first_attempt: Future[None] = Future()
         self.listing: Listing | None = None
         self.failure = "it is still starting."
         self._transports = Transports(name, server)
         self.scrub = self._transports.scrub
         self._session: Session | None = None
         self._retry_at = math.inf
-        self._lock, self._stopped, self._stopping = Lock(), False, asyncio.Event()
+        self._lock, self._stopped = Lock(), False
+        self._stopping = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._run, name="agentloop-mcp", daemon=True)
         atexit.register(self.close)
@@ -116,8 +117,8 @@ class Connection:
     async def _open(self) -> None:
         self.failure = (await self._connected()).failure
         self._retry_at = time.monotonic() + RETRY_SECONDS
-        if not self.first.done():
-            self.first.set_result(None)
+        if not self.first_attempt.done():
+            self.first_attempt.set_result(None)
 
     async def _connected(self) -> Session:
         session = self._session
@@ -125,7 +126,7 @@ class Connection:
             session = self._session = Session(
                 self.name, self.server, self._settings, self._transports, self._publish
             )
-            self._tasks.start_soon(session.hold)
+            self._tasks.start_soon(session.run)
         await session.settled.wait()
         return session
 

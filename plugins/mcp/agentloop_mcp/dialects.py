@@ -1,4 +1,4 @@
-"""Translates a server's entry from any editor's words into ours, with its placeholders filled."""
+"""Translates a server's entry from any editor's format into ours, with its placeholders filled."""
 
 import io
 import os
@@ -54,9 +54,9 @@ def is_zed_extension(entry: Mapping[str, Any]) -> bool:
     return is_marked and not (entry.get("command") or entry.get("url"))
 
 
-def translated(entry: Mapping[str, Any], placeholders: Placeholders) -> Json:
-    """The fields of a `Server`."""
-    given = _in_our_words(entry)
+def translate(entry: Mapping[str, Any], placeholders: Placeholders) -> Json:
+    """The fields of a `ServerConfig`."""
+    given = _normalized(entry)
     env = _environment(given, placeholders)
     # Bridges such as mcp-remote are given arguments that name the entry's own variables.
     placeholders = placeholders.overlaid({k: v for k, v in env.items() if isinstance(v, str)})
@@ -64,17 +64,17 @@ def translated(entry: Mapping[str, Any], placeholders: Placeholders) -> Json:
     fields["args"], passed = _arguments(given, placeholders)
     fields["env"] = {**passed, **env}
     if headers := _headers_from_variables(given, placeholders):
-        fields["headers"] = {**_shaped(fields, "headers", Mapping), **headers}
+        fields["headers"] = {**_typed(fields, "headers", Mapping), **headers}
     fields["oauth"] = placeholders.fill(_oauth(given))
     return fields
 
 
-def _in_our_words(entry: Mapping[str, Any]) -> Json:
+def _normalized(entry: Mapping[str, Any]) -> Json:
     given = {_KEYS.get(key, key): value for key, value in entry.items() if value is not None}
     for key, advice in _UNSUPPORTED.items():
         if given.get(key):
             raise ValueError(f'"{key}" is not supported: {advice}')
-    # Editors add keys of their own, so only what looks like a slip is refused.
+    # Editors add keys of their own, so only what looks like a typo is refused.
     for key in given.keys() - _KNOWN:
         if meant := get_close_matches(key.strip().lower(), _KNOWN, n=1, cutoff=0.8):
             raise ValueError(f"the key {key!r} is unknown: write {meant[0]!r}")
@@ -83,7 +83,7 @@ def _in_our_words(entry: Mapping[str, Any]) -> Json:
         given |= {key: command[key] for key in ("args", "env") if command.get(key)}
         given["command"] = command.get("path")
     elif isinstance(command, list | tuple) and command:  # opencode
-        given |= {"command": command[0], "args": [*command[1:], *_shaped(given, "args", list)]}
+        given |= {"command": command[0], "args": [*command[1:], *_typed(given, "args", list)]}
     if entry.get("httpUrl"):  # Gemini CLI prefers it to "url"
         given = {"type": "http", **given, "url": entry["httpUrl"]}
     if isinstance(tools := given.get("tools"), list) and "*" not in tools:  # Copilot
@@ -93,7 +93,7 @@ def _in_our_words(entry: Mapping[str, Any]) -> Json:
     return given
 
 
-def _shaped(given: Json, key: str, shape: type) -> Any:
+def _typed(given: Json, key: str, shape: type) -> Any:
     value = given.get(key, [] if shape is list else {})
     if not isinstance(list(value) if isinstance(value, tuple) else value, shape):
         raise ValueError(f'"{key}" must be {"a list" if shape is list else "an object"}')
@@ -102,7 +102,7 @@ def _shaped(given: Json, key: str, shape: type) -> Any:
 
 def _environment(given: Json, placeholders: Placeholders) -> Json:
     env: Json = {}
-    for each in _shaped(given, "env_vars", list):  # Codex passes these on, if they are set
+    for each in _typed(given, "env_vars", list):  # Codex passes these on, if they are set
         if (name := str(at(each, "name") or each)) in placeholders.variables:
             env[name] = placeholders.variables[name]
     if "envFile" in given:
@@ -116,7 +116,7 @@ def _environment(given: Json, placeholders: Placeholders) -> Json:
         for name, value in values.items():
             if value is not None:
                 env[name] = placeholders.overlaid(env).fill(value) if "${" in value else value
-    filled: Json = placeholders.overlaid(env).fill(_shaped(given, "env", Mapping))
+    filled: Json = placeholders.overlaid(env).fill(_typed(given, "env", Mapping))
     return env | filled
 
 
@@ -125,7 +125,7 @@ def _arguments(given: Json, placeholders: Placeholders) -> tuple[list[Any], dict
     arguments, previous = [], ""
     passed: dict[str, str] = {}
     is_shell = _SHELL.search(str(given.get("command")))
-    for argument in _shaped(given, "args", list):
+    for argument in _typed(given, "args", list):
         if is_shell and isinstance(argument, str) and re.fullmatch("-[a-z]*c", previous):
             script, passed = placeholders.fill_script(argument)
             arguments.append(script)
@@ -137,7 +137,7 @@ def _arguments(given: Json, placeholders: Placeholders) -> tuple[list[Any], dict
 
 def _headers_from_variables(given: Json, placeholders: Placeholders) -> dict[str, str]:
     """Codex names the variables that hold headers, and leaves out those that are not set."""
-    named = _shaped(given, "env_http_headers", Mapping).items()
+    named = _typed(given, "env_http_headers", Mapping).items()
     headers = {header: placeholders.variables.get(str(name), "") for header, name in named}
     if name := given.get("bearer_token_env_var"):
         # The name is not repeated, because people put the token itself here by mistake.

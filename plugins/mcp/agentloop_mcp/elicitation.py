@@ -10,13 +10,13 @@ from mcp import types
 
 from agentloop.waiting import AsyncioWaiter
 from agentloop_mcp.questions import Answer, Question
-from agentloop_mcp.settings import Settings
+from agentloop_mcp.settings import ConnectionSettings
 
 logger = logging.getLogger("agentloop.mcp")
 
 
 async def elicit(
-    server: str, settings: Settings, context: object, params: types.ElicitRequestParams
+    server: str, settings: ConnectionSettings, context: object, params: types.ElicitRequestParams
 ) -> types.ElicitResult:
     """The SDK's callback. If the function fails, the server learns only that nobody answered."""
     if isinstance(params, types.ElicitRequestURLParams):
@@ -30,7 +30,7 @@ async def elicit(
         return types.ElicitResult(action="cancel")
 
 
-async def call_back(settings: Settings, function: Any, argument: object) -> Any:
+async def call_back(settings: ConnectionSettings, function: Any, argument: object) -> Any:
     """Call a user's function. It may block, or need the loop on which the servers were opened."""
     result = await AsyncioWaiter().run(lambda: function(argument))
     if not inspect.isawaitable(result):

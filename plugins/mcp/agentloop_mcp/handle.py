@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentloop.transcript import Transcript
+from agentloop_mcp.errors import RequestFailed
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -61,9 +62,17 @@ class ServerHandle:
         return await asyncio.wrap_future(self._send(get))
 
     def _send(self, send: Callable[[Client], Awaitable[T]]) -> Future[T]:
-        return self._connection.request(
-            lambda client: asyncio.wait_for(send(client), self._timeout)
-        )
+        connection = self._connection
+        seconds = self._timeout or connection.server.tool_timeout_sec
+
+        async def send_with_timeout(client: Client) -> T:
+            try:
+                return await asyncio.wait_for(send(client), seconds)
+            except TimeoutError:
+                problem = f"The MCP server {connection.name} did not answer in time."
+                raise RequestFailed(problem) from None
+
+        return connection.request(send_with_timeout)
 
     def _wait(self, send: Callable[[Client], Awaitable[T]]) -> T:
         future = self._send(send)

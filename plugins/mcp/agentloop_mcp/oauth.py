@@ -9,9 +9,9 @@ import httpx2
 from mcp.client import oauth
 from platformdirs import user_data_path
 
-from agentloop_mcp.config import OAuth, Server
+from agentloop_mcp.config import OAuthConfig, ServerConfig
 from agentloop_mcp.elicitation import call_back
-from agentloop_mcp.settings import Settings
+from agentloop_mcp.settings import ConnectionSettings
 
 
 class _TokenStore(oauth.FileOAuthStore):
@@ -27,15 +27,15 @@ class _TokenStore(oauth.FileOAuthStore):
         return await super().get(key) if os.path.isdir(self._folder) else None  # noqa: ASYNC240
 
 
-def uses_oauth(server: Server) -> bool:
+def uses_oauth(server: ServerConfig) -> bool:
     """A token would replace the credentials that the config gives."""
     has_own = "authorization" in map(str.lower, server.headers) or httpx2.URL(server.url).userinfo
     return bool(server.url) and server.oauth.enabled and not has_own
 
 
 async def auth_for(
-    server: Server,
-    settings: Settings,
+    server: ServerConfig,
+    settings: ConnectionSettings,
     while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> oauth.UserAuth:
     """Sends the server's token and refreshes it. `while_waiting` surrounds a person's sign-in."""
@@ -65,7 +65,7 @@ async def auth_for(
     return app.auth(server.url, user_id="local")
 
 
-def _server_settings(given: OAuth, issuer: str) -> oauth.ServerSettings:
+def _server_settings(given: OAuthConfig, issuer: str) -> oauth.ServerSettings:
     client, is_service = None, given.grant_type == "client_credentials"
     if given.client_id:
         secret = given.client_secret or None

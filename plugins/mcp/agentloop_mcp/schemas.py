@@ -30,11 +30,11 @@ _TYPES = {
 _META = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
 
-def usable(schema: Json) -> Json:
+def repair_schema(schema: Json) -> Json:
     """A copy of `schema` that is valid JSON Schema 2020-12."""
     root = deepcopy(schema)
     for node in _nodes(root):
-        _reword(node)
+        _fix_common_mistakes(node)
         _drop_invalid(node)
         _drop_patterns(node)
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
@@ -54,8 +54,8 @@ def _nodes(node: Any) -> Iterator[Json]:
             yield from _nodes(inner)
 
 
-def _reword(node: Json) -> None:
-    """Keep the meaning of the slips that have a clear one."""
+def _fix_common_mistakes(node: Json) -> None:
+    """Rewrite the invalid keywords whose meaning is clear."""
     for identifier in ("$schema", "$id"):
         node.pop(identifier, None)
     if given := node.pop("type", None):
@@ -70,7 +70,7 @@ def _reword(node: Json) -> None:
         if isinstance(node.get(keyword), dict):
             node[keyword] = {name: as_schema(value) for name, value in node[keyword].items()}
     if isinstance(properties := node.get("properties"), dict):
-        # Draft 3, and many a hand, marks a property as required in its own schema.
+        # Draft 3, like many handwritten schemas, marks a property as required in its own schema.
         if marked := [name for name, each in properties.items() if each.get("required") is True]:
             listed = node["required"] if isinstance(node.get("required"), list) else []
             node["required"] = [*listed, *(name for name in marked if name not in listed)]
@@ -78,11 +78,11 @@ def _reword(node: Json) -> None:
 
 def _drop_invalid(node: Json) -> None:
     for keyword in list(node):
-        if not _META.is_valid({keyword: _hollowed(keyword, node[keyword])}):
+        if not _META.is_valid({keyword: _without_subschemas(keyword, node[keyword])}):
             del node[keyword]
 
 
-def _hollowed(keyword: str, value: Any) -> Any:
+def _without_subschemas(keyword: str, value: Any) -> Any:
     """A keyword's value with its subschemas emptied, since each is judged when its turn comes."""
     if isinstance(value, list):
         return [{} if isinstance(each, dict) else each for each in value]

@@ -16,18 +16,18 @@ from agentloop.errors import ConfigurationError
 from agentloop.secret import forget_locals
 from agentloop.tools import AnyTool
 from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
-from agentloop_mcp.config import Config, Server, read_config
+from agentloop_mcp.config import Config, ServerConfig, read_config
 from agentloop_mcp.errors import ServerUnavailable
 from agentloop_mcp.handle import ServerHandle
 from agentloop_mcp.questions import OnQuestion
-from agentloop_mcp.settings import Settings, SignIn
+from agentloop_mcp.settings import ConnectionSettings, SignIn
 
 # The modules that import the SDK are imported on opening, because that takes most of a second.
 if TYPE_CHECKING:
     import httpx2
 
+    from agentloop_mcp.catalog import ToolCatalog
     from agentloop_mcp.connection import Connection
-    from agentloop_mcp.offers import Offers
 
 logger = logging.getLogger("agentloop.mcp")
 
@@ -39,8 +39,8 @@ class MCPServers:
 
     A tool is named SERVER_TOOL. Keywords that pick tools take True, False or shell-style patterns
     for that name or the tool's own. A pattern that matches no tool is an error, unless one may
-    yet appear. Until then, one in `exclude` or `needs_approval` has its `stand_in` wait for
-    approval.
+    yet appear. If such a pattern is in `exclude` or `needs_approval`, the tools of its
+    `fallback_pattern` wait for approval until then.
 
     Args:
         config: The path of an editor's MCP config, or its content as a mapping.
@@ -89,24 +89,31 @@ class MCPServers:
             del config, env  # so that no traceback shows their keys among our locals
         if not start_timeout_seconds > 0 or not (timeout_seconds is None or timeout_seconds > 0):
             raise ConfigurationError("timeout_seconds and start_timeout_seconds must be above 0.")
-        self._patterns = {
-            "include": _listed(include),
-            "exclude": _listed(exclude),
-            "needs_approval": _listed(needs_approval),
-            "idempotent": _listed(idempotent),
-            "defer": _listed(defer),
+        selections = {
+            "include": include,
+            "exclude": exclude,
+            "needs_approval": needs_approval,
+            "idempotent": idempotent,
+            "defer": defer,
         }
-        self._expected = [expected] if isinstance(expected, str) else list(expected)
-        named = _listed(optional)
-        names = named if isinstance(named, list) else list(self._servers) if named else []
+        self._patterns = {
+            keyword: value if isinstance(value, bool) else _as_list(value)
+            for keyword, value in selections.items()
+        }
+        self._expected = _as_list(expected)
+        if isinstance(optional, bool):
+            optional = self._servers if optional else ()
+        names = _as_list(optional)
         for name in (*names, *(auth or ())):
             _check_name(name, self._servers)
         self._optional = {*names, *(name for name, each in self._servers.items() if each.optional)}
         self._optional_wait_seconds = optional_wait_seconds
         self._trust_hints, self._timeout_seconds = trust_hints, timeout_seconds
-        self._settings = Settings(start_timeout_seconds, on_question, sign_in, dict(auth or {}))
+        self._settings = ConnectionSettings(
+            start_timeout_seconds, on_question, sign_in, dict(auth or {})
+        )
         self._connections: dict[str, Connection] = {}
-        self._offers: Offers | None = None
+        self._catalog: ToolCatalog | None = None
 
     @property
     def tools(self) -> list[AnyTool]:
@@ -115,11 +122,11 @@ class MCPServers:
 
     def current_tools(self) -> list[AnyTool]:
         """What an agent asks before each turn. It never waits for a server."""
-        offers = self._opened()
-        offers.follows_changes = True
+        catalog = self._opened()
+        catalog.follows_changes = True
         for connection in list(self._connections.values()):
             connection.retry()
-        return offers.tools()
+        return catalog.tools()
 
     @property
     def instructions(self) -> str:
@@ -137,13 +144,13 @@ class MCPServers:
         self._opened()
         return {name: c.failure for name, c in self._connections.items() if c.listing is None}
 
-    def stand_in(self, pattern: str) -> str | None:
-        """A pattern for all the tools that one which matches nothing could have been meant for.
+    def fallback_pattern(self, pattern: str) -> str | None:
+        """For a pattern that matches no tool, a wider one that covers all that it could mean.
 
-        That is "SERVER_*" if it begins with a server's name, and else "*". It is None if those
-        servers are open and their lists are fixed, so that the pattern can never match.
+        That is "SERVER_*" if `pattern` begins with a server's name, and else "*". It is None if
+        those servers are open and their lists are fixed, so that `pattern` can never match.
         """
-        return self._opened().stand_in(pattern)
+        return self._opened().fallback_pattern(pattern)
 
     def server(self, name: str) -> ServerHandle:
         """One server's resources and prompts."""
@@ -164,14 +171,14 @@ class MCPServers:
     async def __aexit__(self, *exception: object) -> None:
         await self._close(AsyncioWaiter())
 
-    def _opened(self) -> Offers:
-        if self._offers is None:
+    def _opened(self) -> ToolCatalog:
+        if self._catalog is None:
             raise ConfigurationError("MCPServers has tools only inside `with` or `async with`.")
-        return self._offers
+        return self._catalog
 
-    async def _open(self, waiter: Waiter, settings: Settings) -> Self:
+    async def _open(self, waiter: Waiter, settings: ConnectionSettings) -> Self:
+        from agentloop_mcp.catalog import ToolCatalog
         from agentloop_mcp.connection import Connection
-        from agentloop_mcp.offers import Offers
 
         if self._connections:
             raise ConfigurationError("These MCP servers are open already.")
@@ -180,9 +187,11 @@ class MCPServers:
                 self._connections[name] = Connection(name, server, settings)
             await self._await_listings(waiter)
             connections = list(self._connections.values())
-            offers = Offers(connections, self._patterns, self._trust_hints, self._timeout_seconds)
-            offers.check_patterns(self._expected)
-            self._offers = offers
+            catalog = ToolCatalog(
+                connections, self._patterns, self._trust_hints, self._timeout_seconds
+            )
+            catalog.check_patterns(self._expected)
+            self._catalog = catalog
         except BaseException:
             await self._close(waiter)
             raise
@@ -194,14 +203,14 @@ class MCPServers:
         give_up = time.monotonic() + self._optional_wait_seconds
         for name, connection in self._connections.items():
             is_optional = name in self._optional
-            connection.first.add_done_callback(lambda _: waiter.wake())
-            await waiter.until(connection.first.done, give_up if is_optional else math.inf)
+            connection.first_attempt.add_done_callback(lambda _: waiter.wake())
+            await waiter.until(connection.first_attempt.done, give_up if is_optional else math.inf)
             if connection.listing is None and not is_optional:
                 reason = connection.failure
                 raise ServerUnavailable(f"The MCP server {name!r} is unavailable: {reason}")
 
     async def _close(self, waiter: Waiter) -> None:
-        connections, self._connections, self._offers = self._connections, {}, None
+        connections, self._connections, self._catalog = self._connections, {}, None
         for connection in connections.values():
             connection.stop()
         for connection in connections.values():
@@ -223,19 +232,21 @@ def sign_in(
         env: As for `MCPServers`.
         open_url: Gets the URL to open, in place of the system's browser.
     """
-    settings = Settings(sign_in=open_url or True)
+    settings = ConnectionSettings(sign_in=open_url or True)
     _change_tokens(_read(config, env), server, settings, lambda auth: auth.authorize())
 
 
 def sign_out(config: Config, server: str, *, env: Mapping[str, str] | None = None) -> None:
     """Erase this user's tokens for a server, and ask their issuer to revoke them."""
-    _change_tokens(_read(config, env), server, Settings(), lambda auth: auth.delete_tokens())
+    _change_tokens(
+        _read(config, env), server, ConnectionSettings(), lambda auth: auth.delete_tokens()
+    )
 
 
 def _change_tokens(
-    servers: Mapping[str, Server],
+    servers: Mapping[str, ServerConfig],
     name: str,
-    settings: Settings,
+    settings: ConnectionSettings,
     change: Callable[[Any], Awaitable[object]],
 ) -> None:
     from agentloop_mcp import oauth
@@ -263,7 +274,7 @@ def _change_tokens(
     drive(BlockingWaiter().resolve(work()))
 
 
-def _read(config: Config, env: Mapping[str, str] | None) -> dict[str, Server]:
+def _read(config: Config, env: Mapping[str, str] | None) -> dict[str, ServerConfig]:
     try:
         return read_config(config, os.environ if env is None else env)
     except ConfigurationError as error:
@@ -273,13 +284,11 @@ def _read(config: Config, env: Mapping[str, str] | None) -> dict[str, Server]:
         del config, env
 
 
-def _check_name(name: str, servers: Mapping[str, Server]) -> None:
+def _check_name(name: str, servers: Mapping[str, ServerConfig]) -> None:
     if name not in servers:
         known = ", ".join(servers) or "none"
         raise ConfigurationError(f"No MCP server {name!r} is switched on. They are: {known}.")
 
 
-def _listed(patterns: Iterable[str] | bool) -> list[str] | bool:
-    if isinstance(patterns, bool):
-        return patterns
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+def _as_list(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -12,10 +12,11 @@ from mcp import Client, types
 from mcp.client import Transport
 
 from agentloop_mcp import oauth
-from agentloop_mcp.config import Server
+from agentloop_mcp.config import ServerConfig
 from agentloop_mcp.elicitation import elicit
+from agentloop_mcp.errors import RequestFailed
 from agentloop_mcp.repairs import repair
-from agentloop_mcp.settings import Settings
+from agentloop_mcp.settings import ConnectionSettings
 from agentloop_mcp.transports import Transports
 
 logger = logging.getLogger("agentloop.mcp")
@@ -40,8 +41,8 @@ class Session:
     def __init__(
         self,
         name: str,
-        server: Server,
-        settings: Settings,
+        server: ServerConfig,
+        settings: ConnectionSettings,
         transports: Transports,
         publish: Callable[[Listing], None],
     ) -> None:
@@ -54,7 +55,7 @@ class Session:
         self._start_limit = anyio.CancelScope()
         self._stale, self._relisted = anyio.Event(), anyio.Event()
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
         """Keep the session open. The SDK must be entered and left in one task, which is this."""
         try:
             self._start_limit.deadline = anyio.current_time() + self._start_seconds
@@ -96,7 +97,7 @@ class Session:
         transports.scrub_logs(stack)
         auth = self._settings.auth.get(self._name)
         if auth is None and oauth.uses_oauth(server):
-            auth = await oauth.auth_for(server, self._settings, self._off_the_clock)
+            auth = await oauth.auth_for(server, self._settings, self._start_timeout_paused)
 
         async def connect(sse: bool) -> Client:
             self.is_streamable = not sse
@@ -106,26 +107,26 @@ class Session:
         try:
             return await connect(sse=server.type == "sse")
         except Exception:
-            if server.type or (refusal := transports.refusal) not in _NOT_STREAMABLE:
+            if server.type or (error_status := transports.error_status) not in _NOT_STREAMABLE:
                 raise
             with suppress(Exception):
                 return await connect(sse=True)
-            transports.refusal = refusal
+            transports.error_status = error_status
             raise
 
     def _client(self, transport: Transport) -> Client:
-        asks = partial(elicit, self._name, self._settings) if self._settings.on_question else None
+        on_question = partial(elicit, self._name, self._settings)
         return Client(
             transport,
             # By the time that a result could be refused, the tool has had its effect.
             validate_tool_results=False,
             middleware=[repair],
             message_handler=self._on_message,
-            elicitation_callback=asks,
+            elicitation_callback=on_question if self._settings.on_question else None,
         )
 
     @contextmanager
-    def _off_the_clock(self) -> Iterator[None]:
+    def _start_timeout_paused(self) -> Iterator[None]:
         """The time that a person takes to sign in is not the server's."""
         self._start_limit.deadline = math.inf
         try:
@@ -135,10 +136,12 @@ class Session:
                 self._start_limit.deadline = anyio.current_time() + self._start_seconds
 
     async def _list(self, client: Client) -> None:
-        able = client.server_capabilities
-        tools = await all_pages(client.list_tools, "tools") if able.tools is not None else []
+        capabilities = client.server_capabilities
+        tools = (
+            await all_pages(client.list_tools, "tools") if capabilities.tools is not None else []
+        )
         unique = list({tool.name: tool for tool in tools}.values())
-        instructions, has_resources = client.instructions or "", able.resources is not None
+        instructions, has_resources = client.instructions or "", capabilities.resources is not None
         self._publish(Listing(unique, instructions, has_resources, _tools_can_change(client)))
 
     async def _on_message(self, message: object) -> None:
@@ -187,5 +190,5 @@ async def all_pages(list_page: Callable[..., Awaitable[Any]], field: str) -> lis
         if not (cursor := page.next_cursor):
             return items
         if cursor in seen:
-            raise ValueError(f"its list of {field} never ends")
+            raise RequestFailed(f"The server's list of {field} never ends.")
         seen.add(cursor)

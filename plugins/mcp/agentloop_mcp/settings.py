@@ -11,7 +11,7 @@ SignIn = bool | Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConnectionSettings:
     """`loop` is the one on which the servers were opened, if that was with `async with`."""
 
     start_seconds: float = 60.0

@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentloop.secret import scrub
 from agentloop_mcp import oauth
-from agentloop_mcp.config import Server
+from agentloop_mcp.config import ServerConfig
 
 logger = logging.getLogger("agentloop.mcp")
 
@@ -26,12 +26,12 @@ _URL_LOGGERS = ("httpx2", "mcp.client.streamable_http", "mcp.client.sse")
 
 
 class Transports:
-    """Opens one server's transports. `refusal` is the HTTP status of a last POST that failed."""
+    """Opens one server's transports. `error_status` is that of the last POST, if it failed."""
 
-    def __init__(self, name: str, server: Server) -> None:
+    def __init__(self, name: str, server: ServerConfig) -> None:
         self._name, self._server = name, server
-        self.refusal: int | None = None
-        self._last_words: deque[str] = deque(maxlen=10)
+        self.error_status: int | None = None
+        self._stderr_tail: deque[str] = deque(maxlen=10)
         self._tokens: deque[str] = deque(maxlen=10)
 
     def stdio(self, stack: AsyncExitStack) -> Transport:
@@ -40,7 +40,7 @@ class Transports:
         launch = StdioServerParameters(
             command=server.command, args=server.args, env=server.env, cwd=server.cwd or None
         )
-        self._last_words.clear()
+        self._stderr_tail.clear()
         return stdio_client(launch, self._error_pipe(stack))
 
     async def http(self, stack: AsyncExitStack, auth: httpx2.Auth | None, sse: bool) -> Transport:
@@ -54,7 +54,7 @@ class Transports:
                 event_hooks={"response": [self._note_exchange]},
             )
 
-        url, self.refusal = self._server.url, None
+        url, self.error_status = self._server.url, None
         if sse:
             return sse_client(url, httpx_client_factory=make_client, max_sse_event_size=MAX_MESSAGE)
         return streamable_http_client(
@@ -78,8 +78,8 @@ class Transports:
         """Why the server could not be opened, with the end of its stderr."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        said = "".join(f"\n  {line}" for line in list(self._last_words))
-        return self._cause(error) + (said and f" It wrote:{said}")
+        stderr = "".join(f"\n  {line}" for line in list(self._stderr_tail))
+        return self._cause(error) + (f" It wrote:{stderr}" if stderr else "")
 
     def _cause(self, error: BaseException) -> str:
         if isinstance(error, TimeoutError):
@@ -92,8 +92,8 @@ class Transports:
             program, *rest = self._server.command.split()
             advice = ' If "command" holds arguments, move them to "args".' if rest else ""
             return f"{program!r} cannot be run: {error.strerror}.{advice}"
-        if self.refusal:
-            return f'it answered HTTP {self.refusal}. Check its "url", "type" and "headers".'
+        if self.error_status:
+            return f'it answered HTTP {self.error_status}. Check its "url", "type" and "headers".'
         if isinstance(error, MCPError):
             error = error.__cause__ or error
         return self._shown(f"{str(error).rstrip('.')} ({type(error).__name__}).")
@@ -110,7 +110,7 @@ class Transports:
         with open(pipe, encoding="utf-8", errors="replace") as stream:
             while line := stream.readline(2**16):
                 if text := self._shown(line.rstrip()):
-                    self._last_words.append(text)
+                    self._stderr_tail.append(text)
                     logger.debug("%s: %s", self._name, text)
 
     def _shown(self, text: str) -> str:
@@ -122,9 +122,9 @@ class Transports:
         return True
 
     async def _note_exchange(self, response: httpx2.Response) -> None:
-        """The SDK reports every refusal in the same words, without its status."""
+        """The SDK reports every HTTP error in the same words, without its status."""
         token = response.request.headers.get("Authorization", "").rpartition(" ")[2]
         if token not in self._tokens:
             self._tokens.append(token)
         if response.request.method == "POST":
-            self.refusal = response.status_code if response.is_error else None
+            self.error_status = response.status_code if response.is_error else None

@@ -1,6 +1,7 @@
 """A stdio server of the older protocol, without the SDK, so that it starts at once and can be odd.
 
-Its argument is JSON: `pages` of tools, a `pid_file`, and `stubborn` to outlive its input.
+Its argument is JSON: `pages` of tools, a `pid_file`, `stubborn` to outlive its input, and an
+`ignored` method that it never answers.
 A call's `result` or `error` argument is what it answers with, and `add` names a new tool.
 """
 
@@ -46,7 +47,7 @@ if plan.get("stubborn"):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for line in sys.stdin:
     request = json.loads(line)
-    if "id" in request and not plan.get("silent"):
+    if "id" in request and not plan.get("silent") and request["method"] != plan.get("ignored"):
         reply = answer(request["method"], request.get("params") or {})
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 if plan.get("stubborn"):

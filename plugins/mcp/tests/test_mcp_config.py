@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 from agentloop_mcp import MCPServers
-from agentloop_mcp.config import Server, read_config
+from agentloop_mcp.config import ServerConfig, read_config
 
 from agentloop.errors import ConfigurationError
 
@@ -30,7 +30,7 @@ CLEAN = json.dumps({"mcpServers": {"s": ENTRY}}, indent=2, ensure_ascii=False)
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     (path := tmp_path / "mcp.json").write_bytes(saved)
-    assert read_config(path, {"K": KEY}) == {"s": Server(**ENTRY)}
+    assert read_config(path, {"K": KEY}) == {"s": ServerConfig(**ENTRY)}
 
 
 @pytest.mark.parametrize("kind", ["http", "streamable-http", "streamableHttp"])

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from agentloop_mcp.config import Server, read_config
+from agentloop_mcp.config import ServerConfig, read_config
 
 from agentloop.errors import ConfigurationError
 
@@ -73,7 +73,7 @@ def test_every_editor_means_the_same_two_servers(tmp_path, name):
     (tmp_path / ".env").write_text('# keys\r\nexport KEY="k1"\r\n', encoding="utf-8-sig")
     (tmp_path / "key").write_text("k1\n")
     servers = read_config(path, {"TOKEN": "k1", "KEY": "k1"})
-    assert servers == {"p": Server(**PROGRAM), "r": Server(**REMOTE)}
+    assert servers == {"p": ServerConfig(**PROGRAM), "r": ServerConfig(**REMOTE)}
 
 
 def test_claudes_user_file_adds_the_current_projects_servers():
@@ -90,7 +90,7 @@ def test_claudes_user_file_adds_the_current_projects_servers():
 def test_opencodes_switches_hide_tools():
     document = {"mcp": {"git": PROGRAM}, "tools": {"git_*": False, "git_log": True}}
     server = read_config(document, {})["git"]
-    assert [server.offers(name, f"git_{name}") for name in ("push", "log")] == [False, True]
+    assert [server.allows(name, f"git_{name}") for name in ("push", "log")] == [False, True]
 
 
 def test_codexs_settings_carry_over():

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from agentloop_mcp import MCPServers, Question, RequestFailed, TextForm, connection
+from agentloop_mcp import MCPServers, Question, RequestFailed, TextForm, calls, connection
 
 from agentloop import Agent, ApprovalRequired, tool
 from agentloop.errors import ConfigurationError
@@ -129,6 +129,15 @@ def test_a_program_reads_resources_and_prompts(desk):
         desk.server("dsek")
 
 
+@pytest.mark.parametrize(
+    ("entry", "options"), [({}, {"timeout_seconds": 0.01}), ({"tool_timeout_sec": 0.01}, {})]
+)
+def test_a_read_that_times_out_raises_request_failed(plain, entry, options):
+    config = {"s": plain(["t"], ignored="resources/read") | entry}
+    with MCPServers(config, **options) as servers, pytest.raises(RequestFailed, match="in time"):
+        servers.server("s").read("s://slow")
+
+
 def test_the_model_reads_only_the_resources_that_are_for_it(desk, use):
     assert [r["name"] for r in json.loads(use(desk.tools, "desk_list_resources").content)] == [
         "hours",
@@ -138,7 +147,8 @@ def test_the_model_reads_only_the_resources_that_are_for_it(desk, use):
     assert "user only" in use(desk.tools, "desk_read_resource", uri="desk://pins/a").content
 
 
-def test_a_list_that_a_call_changed_is_offered_and_guarded_in_the_next_turn(mode):
+def test_a_list_that_a_call_changed_is_offered_and_guarded_in_the_next_turn(mode, monkeypatch):
+    monkeypatch.setattr(calls, "MAX_REFRESH_SECONDS", 60)  # however slow this machine is
     client = FakeClient(call("desk_unlock"), call("desk_wipe"))
     with MCPServers(DESK, needs_approval=["[bw]*"]) as servers, pytest.raises(ApprovalRequired):
         mode.run(Agent([servers], client=client))

@@ -1,5 +1,6 @@
 """Signing in, against one loopback server that is both the MCP server and its issuer."""
 
+import asyncio
 import json
 import logging
 import os
@@ -98,12 +99,12 @@ def test_tokens_are_private_reused_refreshed_scrubbed_and_erased(issuer, home, u
     assert not [path for path in home.glob("mcp-tokens/*") if b"canary" in path.read_bytes()]
 
 
-def test_the_time_that_a_person_takes_is_not_held_against_the_server(issuer):
+def test_the_time_that_a_person_takes_is_not_held_against_the_server(issuer, monkeypatch):
     def dawdle(url):
-        time.sleep(2.5)
+        monkeypatch.setattr(asyncio.BaseEventLoop, "time", lambda loop: time.monotonic() + 100)
         browse(url)
 
-    with MCPServers(issuer.config, sign_in=dawdle, start_timeout_seconds=2) as servers:
+    with MCPServers(issuer.config, sign_in=dawdle, start_timeout_seconds=60) as servers:
         assert len(servers.tools) == 1
 
 
