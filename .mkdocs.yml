@@ -50,8 +50,6 @@ nav:
       - guides/openai.md
       - guides/gemini.md
       - guides/bedrock.md
-      - guides/openrouter.md
-      - guides/vllm.md
       - guides/compatible.md
       - guides/local.md
       - write-a-provider.md

@@ -18,8 +18,8 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 CORE = "agentloop-core"
 INSTALL_HINT = (
-    "Each is a package of its own: repeat the pip install of agentloop with its extra in brackets, "
-    'as in ".[NAME]" or ".[all]".'
+    'Ours are extras: run pip install ".[NAME]" in a checkout, or '
+    'pip install "agentloop-core[NAME] @ git+URL". No registry has them.'
 )
 
 

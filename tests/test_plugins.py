@@ -96,6 +96,7 @@ def test_a_hook_is_found_by_name(installed, capsys):
         ("broken", "from acme-broken 1.0 failed to load: RuntimeError: no luck"),
         ("twin", r'acme-\w+ 1.0 and acme-\w+ 1.0 both provide.*"twin@acme-parrot"'),
         ("twin@acme-broken", "from acme-broken 1.0 failed to load"),
+        ("absent", r'"agentloop-core\[NAME\] @ git\+URL". No registry'),
         ("parrot@acme-broken", 'No provider named .* Write "parrot@acme-parrot"'),
     ],
 )
