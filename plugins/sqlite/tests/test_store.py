@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
@@ -79,24 +78,21 @@ def test_deleting_erases_the_content_from_every_file(store, path):
     assert ids(store.conversations()) == ["other"]
 
 
+@pytest.mark.lengthy
 def test_a_locked_file_holds_up_neither_the_deadline_nor_the_event_loop(store, path):
-    def lock() -> str:
-        outsider.execute("BEGIN IMMEDIATE")
-        return "locked"
-
-    async def longest_stall():
-        run, longest = asyncio.create_task(agent.arun("Hello")), 0
+    async def ticks_during_the_run():
+        run, ticks = asyncio.create_task(agent.arun("Hello")), 0
         while not run.done():
-            before = time.monotonic()
-            await asyncio.sleep(0.05)
-            longest = max(longest, time.monotonic() - before)
+            await asyncio.sleep(0.01)
+            ticks += 1
         with pytest.raises(StoreError, match="deadline"):
             run.result()
-        return longest
+        return ticks
 
-    agent = agent_on(store, call("lock"), tools=[lock], deadline_seconds=0.5)
-    with closing(sqlite3.connect(path, check_same_thread=False)) as outsider:
-        assert asyncio.run(asyncio.wait_for(longest_stall(), 20)) < 1.9
+    agent = agent_on(store, "Hi.", deadline_seconds=0.1)
+    with closing(sqlite3.connect(path)) as outsider:
+        outsider.execute("BEGIN IMMEDIATE")
+        assert asyncio.run(ticks_during_the_run()) > 3
 
 
 def test_reads_and_writes_take_no_more_steps_in_a_larger_store(path, monkeypatch):

@@ -14,8 +14,18 @@ from web_shop import identify, shop_agent
 class Browser:
     """Speaks the AI SDK's protocol, as the user Ada unless told otherwise."""
 
-    def __init__(self, client, folder):
-        self.client, self.folder = client, folder
+    def __init__(self, app, folder):
+        async def watched(scope, receive, send):
+            async def note(message):
+                if message["type"] == "http.response.start" and scope["method"] == "POST":
+                    self.posts_accepted += 1
+                await send(message)
+
+            await app(scope, receive, note)
+
+        transport = httpx.ASGITransport(watched, raise_app_exceptions=False)
+        self.client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+        self.folder, self.posts_accepted = folder, 0
 
     async def post(self, *messages, user="ada", headers=(), **fields):
         body = {"id": "chat", "messages": messages, **fields}
@@ -85,10 +95,9 @@ def serving(store, tmp_path):
     async def serve(agent=None, **settings):
         settings = {"identify": identify, "shutdown_seconds": 0.01, **settings}
         app = ChatApp(agent or shop_agent(tmp_path, store), **settings)
-        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-        client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
-        async with app.lifespan(), client:
-            yield Browser(client, tmp_path)
+        browser = Browser(app, tmp_path)
+        async with app.lifespan(), browser.client:
+            yield browser
 
     return serve
 

@@ -51,11 +51,6 @@ def text_of(events):
     return "".join(each["delta"] for each in events if each["type"] == "TEXT_MESSAGE_CONTENT")
 
 
-async def until_history_has(browser, count):
-    while len(await browser.history()) < count:
-        await asyncio.sleep(0.005)
-
-
 @pytest.mark.parametrize("trigger", ["edit", "regenerate"])
 async def test_a_late_decision_fits_no_call_of_a_later_revision(browser, tmp_path, trigger):
     calls = [calling("refund", cents=5) | {"id": "c0"}, calling("locate") | {"id": "c1"}]
@@ -117,9 +112,9 @@ async def test_a_steering_message_is_answered_with_its_own_deps(
         running = await browser.begin(first, "g", headers={"role": "admin"})
         sending = (browser if is_here else other).send(second, id="m2", headers={"role": "guest"})
         steering = asyncio.create_task(sending)
-        await until_history_has(browser, 3)
+        while browser.posts_accepted + other.posts_accepted < 2:
+            await asyncio.sleep(0.005)
         if not stays:
-            await asyncio.sleep(0.3)  # the message is acknowledged before the tab closes
             steering.cancel()
         (tmp_path / "g").touch()
         await running
