@@ -28,7 +28,6 @@ nav:
       - guides/approval.md
       - guides/teams.md
       - guides/storage.md
-      - guides/choosing-a-store.md
       - guides/sqlite.md
       - guides/postgres.md
       - guides/limits.md
