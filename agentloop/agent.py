@@ -1,5 +1,6 @@
 """The facade: an agent is a client, tools and limits, and each of its methods is one run."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, Unpack
 
@@ -23,6 +24,8 @@ from agentloop.transcript import Prompt, Transcript
 from agentloop.waiting import AsyncioWaiter, BlockingWaiter, Waiter, drive
 
 __all__ = ["Agent", "RunOptions", "ToolSource", "run_conversation_result"]
+
+RECOVERED_AT_ONCE = 16
 
 Tools = Iterable[Callable[..., Any] | HostedTool | ToolSource]
 
@@ -237,19 +240,24 @@ class Agent:
         """The same as `stream`, inside `async with`."""
         return AsyncRunStream(*self._begin(prompt, AsyncioWaiter(), output_type, options))
 
-    def recover(self, options: OptionsFor | None = None, *, at_once: int = 16) -> Recovered:
+    def recover(
+        self, options: OptionsFor | None = None, *, at_once: int | None = None
+    ) -> Recovered:
         """Go on with each stored conversation of this agent that a crash or shutdown cut short.
 
         Args:
             options: Gives the keywords for one conversation's run, such as its `deps`.
-            at_once: The most conversations that run side by side.
+            at_once: The most conversations that run side by side. By default 16, or all of them if
+                the client sends batches.
 
         Returns:
             By conversation id, the result of its run, or the error that the run ended in.
         """
         return drive(self._recover(BlockingWaiter, options, at_once))
 
-    async def arecover(self, options: OptionsFor | None = None, *, at_once: int = 16) -> Recovered:
+    async def arecover(
+        self, options: OptionsFor | None = None, *, at_once: int | None = None
+    ) -> Recovered:
         """The same as `recover`, in async code."""
         return await self._recover(AsyncioWaiter, options, at_once)
 
@@ -316,8 +324,11 @@ class Agent:
         return await converse(self._begin(start, waiter, output_type, options)[0])
 
     async def _recover(
-        self, new_waiter: Callable[[], Waiter], options: OptionsFor | None, at_once: int
+        self, new_waiter: Callable[[], Waiter], options: OptionsFor | None, at_once: int | None
     ) -> Recovered:
+        if at_once is None:
+            sends_batches = self.client.default_deadline_seconds is None
+            at_once = sys.maxsize if sends_batches else RECOVERED_AT_ONCE
         _check_positive("at_once", at_once, int)
         found = await new_waiter().run(lambda: unfinished(self.store, self.name))
         return await Recovery(self._begin, new_waiter).resume_all(found, options, at_once)

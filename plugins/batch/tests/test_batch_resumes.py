@@ -11,7 +11,7 @@ from waits import wait_until
 
 from agentloop import Agent, Transcript
 from agentloop.errors import LoopBudgetExceeded, ProviderError, RunCancelled, StoreError
-from agentloop.testing import Reply
+from agentloop.testing import FakeClient, Reply
 
 pytestmark = pytest.mark.lengthy
 
@@ -61,6 +61,16 @@ def test_a_killed_process_finds_its_batch_again(provider, tmp_path, moment):
         assert [store.load(name).usage.total_tokens for name in "abc"] == [15] * 3
         assert not any(store.load(name).notes for name in "abc")
     assert sorted(each for batch in provider.prompts()[2:] for each in batch) == list("abc")
+
+
+def test_recovered_conversations_all_share_one_batch(provider, tmp_path):
+    with SQLiteStore(tmp_path / "store.db") as store:
+        for number in range(20):
+            with pytest.raises(KeyboardInterrupt):
+                Agent(client=FakeClient(KeyboardInterrupt), store=store).run(str(number))
+        client = provider.client(max_items=20, gather_seconds=60)
+        assert len(Agent(client=client, store=store).recover()) == 20
+    assert [len(batch) for batch in provider.prompts()] == [20]
 
 
 def waiting_transcript(provider):
