@@ -3,7 +3,7 @@
 import asyncio
 import os
 import ssl
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import httpx2
@@ -26,6 +26,12 @@ APIS = {
 HTTPX = {"httpx": httpx.Client, "httpx_async": httpx.AsyncClient}
 HTTPX2 = {"httpx2": httpx2.Client, "httpx2_async": httpx2.AsyncClient}
 TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares loading the usual certificates
+
+
+def close_async_client(client):
+    """httpx keeps a connection that was cancelled just as it opened, and its loop has ended."""
+    with suppress(RuntimeError):
+        asyncio.run(client.aclose())
 
 
 class Scene:
@@ -61,7 +67,7 @@ class Scene:
         # httpx cannot close a connection whose loop has ended, so none is kept.
         library = httpx2 if self.transport in HTTPX2 else httpx
         client = kind(limits=library.Limits(max_keepalive_connections=0), **options)
-        self._opened.callback(lambda: asyncio.run(client.aclose()))
+        self._opened.callback(close_async_client, client)
         return client
 
     def failure(self, mode, *replies, **arguments):
