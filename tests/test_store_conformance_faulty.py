@@ -24,6 +24,8 @@ PLANTED = [
     ("a_conversation_is_loaded_with_each_summary", faults.ReversesSummaries),
     ("a_live_run_can_be_followed", faults.RepeatsAnEntry),
     ("a_listing_describes_and_filters", faults.IgnoresCorrelation),
+    ("a_listing_filters_by_the_beginning_of_the_id", faults.IgnoresThePrefix),
+    ("after_a_handoff_a_listing_names_the_model_that_answers", faults.ListsTheFirstModel),
     ("pages_skip_nothing_while_conversations_are_deleted", faults.IgnoresBefore),
     ("a_mistyped_id_leaves_nothing_behind", faults.ContainsAll),
     ("a_refused_resume_leaves_the_listing_as_it_was", faults.ListsTheLastSummary),

@@ -113,6 +113,17 @@ class IgnoresCorrelation(SQLiteStore):
         return super().conversations(**filters)
 
 
+class IgnoresThePrefix(SQLiteStore):
+    def conversations(self, *, id_prefix=None, **filters):
+        return super().conversations(**filters)
+
+
+class ListsTheFirstModel(SQLiteStore):
+    def info(self, conversation_id):
+        first = self.load(conversation_id).charges[0]
+        return super().info(conversation_id).model_copy(update={"model": first.model})
+
+
 class IgnoresBefore(SQLiteStore):
     def conversations(self, *, before=None, **filters):
         return super().conversations(**filters)

@@ -226,7 +226,7 @@ class StoreConformance:
         """What `append` has returned from is stored."""
         with in_another_process(_hold_and_write_late, opener):
             assert claim_within(store, 0) is None
-        claim = claim_within(store, self.lapse_seconds + TIMEOUT_SECONDS)
+        claim = claim_within(store, 2 * self.lapse_seconds + 2)
         assert claim, "The conversation never became free."
         release(claim)
         assert claim.transcript.messages == [HELLO]
@@ -244,7 +244,7 @@ class StoreConformance:
             os.kill(process.pid, signal.SIGCONT)
             pipe.send("write")
             next_from(pipe)
-        claim = successor or claim_within(store, self.lapse_seconds + TIMEOUT_SECONDS)
+        claim = successor or claim_within(store, 2 * self.lapse_seconds + 2)
         assert claim, "The conversation never became free."
         release(claim)
         assert stored_in(store).messages == ([HELLO] if successor else [HELLO, LATE])
