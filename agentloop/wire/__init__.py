@@ -13,6 +13,7 @@ from agentloop.wire._endpoint import Endpoint, join_url
 from agentloop.wire._failures import CONTEXT_OVERFLOW, error_class, error_message
 from agentloop.wire._fragments import join_arguments
 from agentloop.wire._history import Rebuilder, safe_name
+from agentloop.wire._json import count_at, text_at, value_at
 from agentloop.wire._system_prompts import SystemPrompts
 from agentloop.wire.http import HttpRequest, Timeouts, Transport
 
@@ -33,11 +34,14 @@ __all__ = [
     "Timeouts",
     "Transport",
     "WireClient",
+    "count_at",
     "error_class",
     "error_message",
     "join_arguments",
     "join_url",
     "safe_name",
     "schema_in_prompt",
+    "text_at",
     "tool_call",
+    "value_at",
 ]

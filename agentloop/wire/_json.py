@@ -1,5 +1,9 @@
-"""Refuses JSON by what it would cost to parse. Three bytes can stand for an object of eighty."""
+"""Reads a server's JSON, which may have any size and shape.
 
+It is refused by what it would cost to parse: three bytes can stand for an object of eighty.
+"""
+
+import math
 from typing import Any
 
 from pydantic_core import from_json
@@ -25,6 +29,28 @@ def check_values(text: bytes) -> int:
     if count > MAX_VALUES:
         raise past_limit(f"The reply holds more than {MAX_VALUES:,} JSON values.")
     return count
+
+
+def value_at(value: Any, *path: str) -> Any:
+    """What stands at a path of field names, or None if the JSON has another shape."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def text_at(value: Any, *path: str) -> str | None:
+    """As `value_at`, for text that is not empty."""
+    found = value_at(value, *path)
+    return found if isinstance(found, str) and found else None
+
+
+def count_at(value: Any, *path: str) -> int | None:
+    """As `value_at`, for a count of tokens. One that makes no sense should not cost the reply."""
+    try:
+        number = float(value_at(value, *path))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return int(number) if 0 <= number < math.inf else None
 
 
 class JsonReader:

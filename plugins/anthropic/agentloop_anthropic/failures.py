@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from agentloop import errors
-from agentloop.wire import CONTEXT_OVERFLOW, error_class, error_message
+from agentloop.wire import CONTEXT_OVERFLOW, error_class, error_message, text_at, value_at
 
 Kind = type[errors.ProviderError]
 
@@ -66,7 +66,7 @@ _BY_WORDING: dict[str, Kind] = {
 def classify(body: Any, status: int | None) -> errors.ProviderError:
     """The error that a body stands for. `status` is None for an error inside a 200."""
     paths = ("details", "error_code"), ("code",), ("type",)
-    labels = [_text_at(body, "error", *path) or "" for path in paths]
+    labels = [text_at(body, "error", *path) or "" for path in paths]
     status = status or _stated_status(body) or _STATUS_OF_LABEL.get(labels[-1])
     usual = _BY_STATUS.get(status) or error_class(status)
     kind = next((_BY_LABEL[label] for label in labels if label in _BY_LABEL), usual)
@@ -75,23 +75,12 @@ def classify(body: Any, status: int | None) -> errors.ProviderError:
     if kind is errors.BadRequestError or (kind is usual and status in (None, 500)):
         matches = (k for words, k in _BY_WORDING.items() if re.search(words, message[:2000], re.I))
         kind = next(matches, kind)
-    error = kind(message, request_id=_text_at(body, "request_id"))
+    error = kind(message, request_id=text_at(body, "request_id"))
     if message == "Loading model":  # llama-server is starting
         error.patience_seconds = LOADING_SECONDS
     return error
 
 
 def _stated_status(body: Any) -> int | None:
-    code = _at(body, "error", "code")
+    code = value_at(body, "error", "code")
     return code if isinstance(code, int) and 400 <= code < 600 else None
-
-
-def _text_at(value: Any, *path: str) -> str | None:
-    found = _at(value, *path)
-    return found if isinstance(found, str) else None
-
-
-def _at(value: Any, *path: str) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value

@@ -1,10 +1,9 @@
 """Reads what a reply used. A count that makes no sense is left out, and never costs the reply."""
 
-import math
 from typing import Any
 
 from agentloop.provider import Usage
-from agentloop.wire import Json
+from agentloop.wire import count_at, text_at, value_at
 
 # The top-level counts leave out the iterations of these types.
 _BILLED_APART = ("compaction", "advisor_message")
@@ -12,16 +11,15 @@ _BILLED_APART = ("compaction", "advisor_message")
 
 def read_usage(usage: Any) -> Usage:
     """The `usage` of a reply."""
-    usage = _object(usage)
-    iterations = usage.get("iterations")
-    listed = map(_object, iterations) if isinstance(iterations, list) else ()
-    entries = [usage, *(entry for entry in listed if entry.get("type") in _BILLED_APART)]
+    iterations = value_at(usage, "iterations")
+    listed = iterations if isinstance(iterations, list) else ()
+    entries = [usage, *(entry for entry in listed if text_at(entry, "type") in _BILLED_APART)]
 
     def total(*path: str) -> int | None:
-        counts = [count for entry in entries if (count := _count(entry, *path)) is not None]
+        counts = [count for entry in entries if (count := count_at(entry, *path)) is not None]
         return sum(counts) if counts else None
 
-    region = _word(usage.get("inference_geo"))
+    region = text_at(usage, "inference_geo")
     return Usage(
         input_tokens=total("input_tokens") or 0,
         output_tokens=total("output_tokens") or 0,
@@ -30,25 +28,7 @@ def read_usage(usage: Any) -> Usage:
         cache_write_1h_tokens=total("cache_creation", "ephemeral_1h_input_tokens") or None,
         reasoning_tokens=total("output_tokens_details", "thinking_tokens"),
         web_searches=total("server_tool_use", "web_search_requests") or None,
-        service_tier=_word(usage.get("service_tier")),
-        speed=_word(usage.get("speed")),
+        service_tier=text_at(usage, "service_tier"),
+        speed=text_at(usage, "speed"),
         region=None if region == "not_available" else region,
     )
-
-
-def _count(value: Any, *path: str) -> int | None:
-    for name in path:
-        value = _object(value).get(name)
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return int(number) if 0 <= number < math.inf else None
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _word(value: Any) -> str | None:
-    return value if isinstance(value, str) and value else None

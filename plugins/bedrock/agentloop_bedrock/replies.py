@@ -1,8 +1,6 @@
 """Reads a whole Converse reply: its parts, its usage, and the blocks that replay it."""
 
-import math
 import re
-from typing import Any
 
 from pydantic_core import to_json
 
@@ -10,7 +8,7 @@ from agentloop.errors import ContextLengthExceeded, ResponseInvalid
 from agentloop.provider import ModelRequest, StopReason, Usage
 from agentloop.record import well_formed
 from agentloop.transcript import Citation, HostedToolPart, ImagePart, Part, TextPart, ThinkingPart
-from agentloop.wire import Decoded, Json, safe_name, tool_call
+from agentloop.wire import Decoded, Json, count_at, safe_name, text_at, tool_call, value_at
 from agentloop.wire.text_calls import with_call_in_text_failed
 from agentloop.wire.think_tags import with_thinking_apart
 from agentloop_bedrock.blocks import turn
@@ -47,7 +45,7 @@ def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
     stop = _STOP_REASONS.get(reason, StopReason.UNKNOWN)
     broken_off = stop in _NO_CALL_RUNS
     if broken_off:  # there may be no message at all
-        content = ((reply.get("output") or {}).get("message") or {}).get("content") or []
+        content = value_at(reply, "output", "message", "content") or []
     else:
         content = reply["output"]["message"]["content"]
         _check_calls_are_whole(content, reason, request)
@@ -55,7 +53,7 @@ def decode(reply: Json, request: ModelRequest, *, think_tags: bool) -> Decoded:
     for block in content:
         reader.read(block)
     parts = with_thinking_apart(reader.parts, cut=broken_off) if think_tags else reader.parts
-    routed_to = ((reply.get("trace") or {}).get("promptRouter") or {}).get("invokedModelId")
+    routed_to = text_at(reply, "trace", "promptRouter", "invokedModelId")
     raw = [turn("assistant", reader.blocks)]
     state = {} if reader.is_fit_for_replay() else {UNFIT_FOR_REPLAY: True}
     decoded = Decoded(parts, raw, stop, reason, read_usage(reply), routed_to, state)
@@ -184,26 +182,17 @@ def _citation(citation: Json) -> Citation:
 
 def read_usage(reply: Json) -> Usage:
     """What a reply used. A count that makes no sense is left out, and never costs the reply."""
-    usage = _object(reply.get("usage"))
-    details = usage.get("cacheDetails")
-    entries = map(_object, details) if isinstance(details, list) else ()
-    hour = sum(_count(each.get("inputTokens")) or 0 for each in entries if each.get("ttl") == "1h")
-    tier = _object(reply.get("serviceTier")).get("type")
-    latency = _object(reply.get("performanceConfig")).get("latency")
+    usage = reply.get("usage")
+    details = value_at(usage, "cacheDetails")
+    entries = details if isinstance(details, list) else ()
+    hour = [count_at(each, "inputTokens") or 0 for each in entries if text_at(each, "ttl") == "1h"]
+    latency = text_at(reply, "performanceConfig", "latency")
     return Usage(
-        input_tokens=_count(usage.get("inputTokens")) or 0,
-        output_tokens=_count(usage.get("outputTokens")) or 0,
-        cache_read_tokens=_count(usage.get("cacheReadInputTokens")),
-        cache_write_tokens=_count(usage.get("cacheWriteInputTokens")),
-        cache_write_1h_tokens=hour or None,
-        service_tier=tier if isinstance(tier, str) else None,
+        input_tokens=count_at(usage, "inputTokens") or 0,
+        output_tokens=count_at(usage, "outputTokens") or 0,
+        cache_read_tokens=count_at(usage, "cacheReadInputTokens"),
+        cache_write_tokens=count_at(usage, "cacheWriteInputTokens"),
+        cache_write_1h_tokens=sum(hour) or None,
+        service_tier=text_at(reply, "serviceTier", "type"),
         speed="optimized" if latency == "optimized" else None,
     )
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _count(value: Any) -> int | None:
-    return int(value) if isinstance(value, int | float) and 0 <= value < math.inf else None

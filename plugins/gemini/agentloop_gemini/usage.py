@@ -1,10 +1,9 @@
 """Reads what a reply used. A count that makes no sense is left out, and never costs the reply."""
 
-import math
 from typing import Any
 
 from agentloop.provider import Usage
-from agentloop.wire import Json
+from agentloop.wire import Json, count_at
 from agentloop_gemini.hosted import queries_in
 from agentloop_gemini.models import traits_of
 
@@ -13,14 +12,14 @@ def read_usage(reply: Json, model: str) -> Usage:
     """Thoughts, and what hosted tools gave the model, are reported apart from the other counts."""
     used = reply.get("usageMetadata")
     used = used if isinstance(used, dict) else {}
-    thoughts = _count(used.get("thoughtsTokenCount"))
-    prompt = _count(used.get("promptTokenCount")) or 0
+    thoughts = count_at(used, "thoughtsTokenCount")
+    prompt = count_at(used, "promptTokenCount") or 0
     audio = _of_modality(used.get("promptTokensDetails"), "AUDIO")
     cached_audio = _of_modality(used.get("cacheTokensDetails"), "AUDIO")
     return Usage(
-        input_tokens=prompt + (_count(used.get("toolUsePromptTokenCount")) or 0),
-        output_tokens=(_count(used.get("candidatesTokenCount")) or 0) + (thoughts or 0),
-        cache_read_tokens=_count(used.get("cachedContentTokenCount")),
+        input_tokens=prompt + (count_at(used, "toolUsePromptTokenCount") or 0),
+        output_tokens=(count_at(used, "candidatesTokenCount") or 0) + (thoughts or 0),
+        cache_read_tokens=count_at(used, "cachedContentTokenCount"),
         reasoning_tokens=thoughts,
         input_includes_cached=True,
         input_audio_tokens=max(audio - cached_audio, 0) or None,
@@ -47,12 +46,4 @@ def _tier(used: Json) -> str | None:
 
 def _of_modality(details: Any, modality: str) -> int:
     entries = [e for e in details if isinstance(e, dict)] if isinstance(details, list) else []
-    return sum(_count(e.get("tokenCount")) or 0 for e in entries if e.get("modality") == modality)
-
-
-def _count(value: Any) -> int | None:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return int(number) if 0 <= number < math.inf else None
+    return sum(count_at(e, "tokenCount") or 0 for e in entries if e.get("modality") == modality)
