@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from agentloop._local.runtime import LocalRuntime
-from agentloop.errors import ConfigurationError, ConversationBusy, RunCancelled
+from agentloop.errors import ConfigurationError, ConversationBusy
 from agentloop.loop import Cancelled, Run, converse
-from agentloop.store import ConversationInfo, ListingStore, Store
+from agentloop.store import ConversationInfo, ListingStore, Store, was_stopped
 from agentloop.summary import ConversationResult
 from agentloop.transcript import Transcript
 from agentloop.waiting import Waiter
@@ -97,10 +97,7 @@ def unfinished(store: Store | None, agent_name: str | None) -> list[Conversation
     for info in (*_with_status(store, "interrupted"), *_with_status(store, "cancelled")):
         if info.agent_name != agent_name or (info.parent_id and info.parent_id in store):
             continue
-        summaries = store.summaries(info.id) if info.status == "cancelled" else []
-        # A resume that was refused has left a later summary, and the status as it was.
-        causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
-        if causes[-1:] != [RunCancelled.__name__]:
+        if not was_stopped(store, info):
             found.append(info)
     return sorted(found, key=lambda info: info.number)
 

@@ -22,6 +22,7 @@ from agentloop.summary import (
     TurnRecord,
 )
 from agentloop.transcript import ToolCallPart, Transcript
+from agentloop.transcript._entries import last_reply_charge
 
 
 @dataclass(eq=False, repr=False)
@@ -244,10 +245,8 @@ class Tally:
 
 def _model_after_handoff(transcript: Transcript) -> Json:
     """A run's context names the first agent's model, which may not have been called for long."""
-    for charge in reversed(transcript.charges if transcript.handoffs else []):
-        if charge.outcome == "kept" and not charge.sub_agent:
-            return {"provider": charge.provider, "model": charge.model}
-    return {}
+    reply = last_reply_charge(transcript.charges) if transcript.handoffs else None
+    return {"provider": reply.provider, "model": reply.model} if reply else {}
 
 
 def _in_order(value: Any) -> Any:

@@ -9,6 +9,7 @@ from agentloop.store._protocols import (
     LiveRun,
     SteerableClaim,
     Store,
+    was_stopped,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "SteerableClaim",
     "Store",
     "open_store",
+    "was_stopped",
 ]

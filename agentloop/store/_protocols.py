@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Protocol, runtime_checkable
 
-from agentloop.errors import StoreError
+from agentloop.errors import RunCancelled, StoreError
 from agentloop.record import Record
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.transcript import Entry, Prompt, Transcript
@@ -95,3 +95,11 @@ class ListingStore(Store, Protocol):
         """The summary of each of its runs that ended, oldest first."""
 
     def __contains__(self, conversation_id: str) -> bool: ...
+
+
+def was_stopped(store: ListingStore, info: ConversationInfo) -> bool:
+    """Whether someone asked to cancel the last run. A shutdown or Ctrl-C leaves "cancelled" too."""
+    summaries = store.summaries(info.id) if info.status == "cancelled" else []
+    # A resume that was refused has left a later summary, and the status as it was.
+    causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
+    return causes[-1:] == [RunCancelled.__name__]

@@ -4,6 +4,7 @@ Whatever a run's next step depends on is one of them, so that any process can ta
 """
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -186,6 +187,14 @@ TaggedEntry = Annotated[
     Discriminator(entry_kind),
 ]
 """`Entry`, as the type of a pydantic field."""
+
+
+def last_reply_charge(entries: Sequence[Entry]) -> Charge | None:
+    """The charge for the last reply that the conversation itself has kept."""
+    for entry in reversed(entries):
+        if isinstance(entry, Charge) and entry.outcome == "kept" and not entry.sub_agent:
+            return entry
+    return None
 
 
 @cache

@@ -7,6 +7,7 @@ from agentloop.store.database._backend import Backend, Holder
 from agentloop.store.database._steering import Listener, random_id
 from agentloop.summary import ConversationContext, ConversationSummary
 from agentloop.transcript import Charge, Entry, Handoff, Transcript, load_entry
+from agentloop.transcript._entries import last_reply_charge
 
 
 class DatabaseClaim:
@@ -34,7 +35,7 @@ class DatabaseClaim:
             self._end()
             raise
         self._is_new, self._is_handed_off = not stored, bool(self.transcript.handoffs)
-        self._last_reply = _last_reply(self.transcript.charges)
+        self._last_reply = last_reply_charge(self.transcript.charges)
         self._listed: ConversationContext | None = None
 
     def listen(self, run: LiveRun) -> None:
@@ -46,7 +47,7 @@ class DatabaseClaim:
         if not entries:
             return
         self._is_handed_off |= any(isinstance(entry, Handoff) for entry in entries)
-        self._last_reply = _last_reply(entries) or self._last_reply
+        self._last_reply = last_reply_charge(entries) or self._last_reply
         # A guard that refuses the run may have been charged for a model call.
         acts = self._is_new or not all(isinstance(entry, Charge) for entry in entries)
         listing = self._listing() if acts else self._listed
@@ -69,14 +70,6 @@ class DatabaseClaim:
     def _end(self) -> None:
         self._listener.forget(self._token)
         self._claim.abandon()
-
-
-def _last_reply(entries: Sequence[Entry]) -> Charge | None:
-    """The charge for the last reply that the conversation itself has kept."""
-    for entry in reversed(entries):
-        if isinstance(entry, Charge) and entry.outcome == "kept" and not entry.sub_agent:
-            return entry
-    return None
 
 
 def replay(stored: Iterable[str]) -> Transcript:

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TypeVar
 
-from agentloop.errors import ConfigurationError, RunCancelled
-from agentloop.store import ConversationInfo, ConversationNotFound
+from agentloop.errors import ConfigurationError
+from agentloop.store import ConversationInfo, ConversationNotFound, was_stopped
 from agentloop.store.database import DatabaseStore
 from agentloop.transcript import Entry, Message, Transcript
 from agentloop_web.state import PAUSED, STOPPED, ChatState
@@ -109,10 +109,7 @@ class ChatStore:
         """A run that a user stopped stays so. One that its server left is to be resumed."""
         if info.status != "cancelled":
             return info.status
-        # A request that was refused has left a later summary, and the status as it was.
-        summaries = self._database.summaries(info.id)
-        causes = [summary.error_type for summary in summaries if summary.status == "cancelled"]
-        return STOPPED if causes[-1:] == [RunCancelled.__name__] else UNFINISHED
+        return STOPPED if was_stopped(self._database, info) else UNFINISHED
 
 
 class Chat:
