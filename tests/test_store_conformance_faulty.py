@@ -48,5 +48,6 @@ def test_a_planted_fault_fails_its_check(tmp_path, name, faulty):
     opener = partial(faulty, tmp_path / "agent.db")
     with opener() as store, opener() as other:
         fixtures = {"opener": opener, "store": store, "other": other, "mode": MODES[0]}
-        with pytest.raises((AssertionError, pytest.fail.Exception)):
+        with pytest.raises((AssertionError, pytest.fail.Exception)) as caught:
             check(**{each: fixtures[each] for each in inspect.signature(check).parameters})
+    assert not str(caught.value).startswith("Timeout")  # which pytest-timeout raises

@@ -77,12 +77,13 @@ def every_kind_of_entry() -> list[Entry]:
     ]
 
 
-def replayed(changes: list[Entry]) -> Transcript:
-    """What the entries add up to."""
-    transcript = Transcript()
+def check_replay(stored: Transcript, changes: list[Entry]) -> None:
+    """Fail unless the entries add up to `stored`. pytest's own diff of it could take minutes."""
+    expected = Transcript()
     for entry in changes:
-        transcript.apply(entry)
-    return transcript
+        expected.apply(entry)
+    wrong = [name for name, value in expected if getattr(stored, name) != value]
+    assert not wrong, f"The stored transcript differs in: {', '.join(wrong)}."
 
 
 def _hold_and_write_late(opener: Opener, pipe: Connection) -> None:
@@ -159,11 +160,11 @@ class StoreConformance:
         changes = every_kind_of_entry()
         for start, end in (0, 5), (5, len(changes)):
             claim = store.claim(context_of())
-            assert claim.transcript == replayed(changes[:start])
+            check_replay(claim.transcript, changes[:start])
             claim.append(changes[start : start + 1])
             claim.append(changes[start + 1 : end])
             release(claim)
-        assert stored_in(other) == replayed(changes)
+        check_replay(stored_in(other), changes)
 
     def test_ids_stay_text_and_apart(self, store: Store) -> None:
         """Neither case, trailing spaces nor escapes make two ids one."""

@@ -34,12 +34,12 @@ from agentloop.testing.conformance._claims import (
     TIMEOUT_SECONDS,
     Opener,
     StoreConformance,
+    check_replay,
     context_of,
     every_kind_of_entry,
     in_another_process,
     next_from,
     release,
-    replayed,
 )
 from agentloop.tools import tool
 from agentloop.transcript import Message, Transcript
@@ -105,7 +105,7 @@ class DatabaseStoreConformance(StoreConformance):
         claim.append(changes[5:])
         for count in range(len(changes) + 2):
             assert other.entries("c", after=count) == changes[count:]
-        assert other.load("c") == replayed(changes)
+        check_replay(other.load("c"), changes)
         release(claim)
         assert other.info("c").status == "completed"
 

@@ -36,9 +36,9 @@ from agentloop_sqlite import SQLiteStore
 
 def answer(request):
     if os.fork() == 0:  # a child that outlives the holder
+        print("holding", flush=True)  # only now has it closed its copy of the lock
         os.read(0, 1)
         os._exit(0)
-    print("holding", flush=True)
     os.read(0, 1)
     return "Late."
 
