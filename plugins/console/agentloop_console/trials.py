@@ -8,6 +8,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -22,7 +23,7 @@ from agentloop import (
     discovery,
     events,
 )
-from agentloop.errors import AuthError
+from agentloop.errors import AuthError, ProviderError
 from agentloop.summary import ConversationResult
 from agentloop.transcript import DocumentPart, ImagePart
 
@@ -176,7 +177,13 @@ def _image_result(agent: Agent) -> None:
     prompt = "Photograph the wall. Name its two colours."
     result = agent.replace(tools=[photograph]).run_result(prompt)
     _expect(result.summary.tool_calls, "the model called no tool")
-    _expect_colours(result)
+    try:
+        _expect_colours(result)
+    except WrongAnswer:
+        # A client that takes no images sends a note in place of a tool's, but refuses a user's.
+        with suppress(WrongAnswer, ProviderError):
+            _image(agent)
+        raise
 
 
 def _pdf(agent: Agent) -> None:
@@ -246,7 +253,7 @@ TRIALS = (
     Trial("typed-output", _typed_output, 4),
     Trial("reasoning", _reasoning, 3),
     Trial("image", _image),
-    Trial("image-result", _image_result, 3),
+    Trial("image-result", _image_result, 4),
     Trial("pdf", _pdf, prompt_tokens=3000),
     Trial("caching", _caching, 2, prompt_tokens=8000),
 )

@@ -5,10 +5,12 @@ import os
 import re
 
 import pytest
+from agentloop_openai import quirks
 from agentloop_openai.testing import chat_reply
 
 from agentloop.testing import Reply, call
 from agentloop.transcript import ThinkingPart
+from agentloop.wire.media import TEXT_ONLY
 
 CACHED = {"prompt_tokens": 9, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 8}}
 
@@ -73,6 +75,13 @@ def test_a_guess_does_not_pass_for_seeing_an_image(agentloop, server, guess):
     server.default = chat_reply(guess)
     done = agentloop("check", "--yes", "--json", "--only=image")
     assert outcomes(done) == {"image": "wrong answer"}
+
+
+def test_a_client_that_takes_no_images_has_not_failed_to_see_one(agentloop, server, monkeypatch):
+    monkeypatch.setitem(quirks._BY_HOST, "127.0.0.1", quirks.Quirks(media=TEXT_ONLY))
+    server.default = capable
+    done = agentloop("check", "--yes", "--json", "--only=image-result")
+    assert (done.code, outcomes(done)) == (0, {"image-result": "unsupported"})
 
 
 def test_what_a_model_lacks_is_no_failure(agentloop, server):
