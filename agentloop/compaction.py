@@ -17,6 +17,7 @@ from agentloop.loop import COMPACTION_NOTE, with_results_cut
 from agentloop.provider import ModelRequest
 from agentloop.record import Json
 from agentloop.transcript import Message, Part, TextPart, Transcript, checksum
+from agentloop.transcript._entries import last_reply_charge
 
 __all__ = ["Compaction"]
 
@@ -160,8 +161,8 @@ def _save_cut(request: ModelRequest, before: _Cut, cut: _Cut, notes: Json) -> Mo
 
 def _tokens_per_guess(request: ModelRequest, size: int, transcript: Transcript) -> float:
     """Corrects our guesses by what the provider counted for the request behind the last reply."""
-    own = (c for c in reversed(transcript.charges) if c.outcome == "kept" and not c.sub_agent)
-    if (charge := next(own, None)) is None or not charge.usage.total_input_tokens:
+    charge = last_reply_charge(transcript.charges)
+    if charge is None or not charge.usage.total_input_tokens:
         return 1.0
     for message in reversed(request.messages):
         size -= message_tokens(message)
