@@ -1,22 +1,28 @@
 """Goes on with the stored conversations that an agent was in when its process stopped."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from agentloop._local.runtime import LocalRuntime
 from agentloop.errors import ConfigurationError, ConversationBusy
 from agentloop.loop import Cancelled, Run, converse
-from agentloop.store import ConversationInfo, ListingStore, Store, was_stopped
-from agentloop.summary import ConversationResult
+from agentloop.record import Json
+from agentloop.store import Claim, ConversationInfo, ListingStore, Store, was_stopped
+from agentloop.summary import (
+    ConversationContext,
+    ConversationResult,
+    ConversationStatus,
+    ConversationSummary,
+)
 from agentloop.transcript import Transcript
 from agentloop.waiting import Waiter
 
 PAGE = 500
 
 Recovered = dict[str, ConversationResult[Any] | Exception]
-OptionsFor = Callable[[ConversationInfo], Mapping[str, Any]]
+OptionsFor = Callable[[ConversationInfo], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 Begin = Callable[[Transcript, Waiter, Any, Any], tuple[Run, LocalRuntime]]
 
 
@@ -39,14 +45,16 @@ class Recovery:
         self, found: list[ConversationInfo], options: OptionsFor | None, at_once: int
     ) -> Recovered:
         """Each conversation's result or error. If this is interrupted, so are the runs."""
+        waiter = self._new_waiter()
         for info in found:
             ids = {"correlation_id": info.correlation_id, "parent_id": info.parent_id}
             try:  # here, since it may use what belongs to the caller's thread
                 given = options(info) if options else {}
+                if isinstance(given, Awaitable):
+                    given = await waiter.resolve(given)
                 self._waiting.append({**ids, **given, "conversation_id": info.id})
             except Exception as error:
                 self._outcomes[info.id] = error
-        waiter = self._new_waiter()
         start = waiter.start_thread if waiter.blocking else waiter.start_task
         jobs = []
         try:
@@ -89,10 +97,46 @@ class Recovery:
             runtime.stop(Cancelled())
 
 
-def unfinished(store: Store | None, agent_name: str | None) -> list[ConversationInfo]:
-    """Oldest first. A sub-agent's is left to its parent, and a cancel that was asked for stands."""
-    if not isinstance(store, ListingStore):
-        raise ConfigurationError("To recover, an agent needs a store that can list conversations.")
+class Unfinished:
+    """The conversations that an agent left midway, and a `Store` for going on with just those.
+
+    Another process may finish one after it was listed, and its user may cancel it there. Either
+    leaves a summary, so a conversation that has gained one is not claimed.
+
+    Attributes:
+        found: Oldest first.
+    """
+
+    def __init__(self, store: Store | None, agent_name: str | None) -> None:
+        if not isinstance(store, ListingStore):
+            raise ConfigurationError(
+                "To recover, an agent needs a store that can list conversations."
+            )
+        self._store = store
+        self._runs = {info.id: len(store.summaries(info.id)) for info in _list(store, agent_name)}
+        # Listed again, in case one ended before its summaries were counted.
+        again = _list(store, agent_name) if self._runs else []
+        self.found = [info for info in again if info.id in self._runs]
+
+    def claim(self, context: ConversationContext) -> Claim:
+        """Raise `ConversationBusy` unless the conversation is still as it was found."""
+        self._check(context.conversation_id)  # first, since giving up a claim leaves a summary
+        claim = self._store.claim(context)
+        try:
+            self._check(context.conversation_id)
+        except Exception as error:
+            ending: Json = {"status": ConversationStatus.ERROR, "error_type": type(error).__name__}
+            claim.release(ConversationSummary(**vars(context), **ending))
+            raise
+        return claim
+
+    def _check(self, conversation_id: str) -> None:
+        if len(self._store.summaries(conversation_id)) != self._runs[conversation_id]:
+            raise ConversationBusy(f"Another process has recovered {conversation_id!r}.")
+
+
+def _list(store: ListingStore, agent_name: str | None) -> list[ConversationInfo]:
+    """A sub-agent's conversation is left to its parent, and a cancel that was asked for stands."""
     found = []
     for info in (*_with_status(store, "interrupted"), *_with_status(store, "cancelled")):
         if info.agent_name != agent_name or (info.parent_id and info.parent_id in store):

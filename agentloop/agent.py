@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from typing import Any, Literal, Self, Unpack
 
 from agentloop._delegation import handoff_tool, sub_agent_tool
@@ -9,7 +10,7 @@ from agentloop._local.begin import RunOptions, RunSettings, begin
 from agentloop._local.runtime import LocalRuntime
 from agentloop._local.setup import Setup, System, ToolSource
 from agentloop._local.watchers import finish_endings
-from agentloop._recovery import OptionsFor, Recovered, Recovery, unfinished
+from agentloop._recovery import OptionsFor, Recovered, Recovery, Unfinished
 from agentloop.client import as_client
 from agentloop.config import Settings, build_client
 from agentloop.errors import ConfigurationError, check_types
@@ -246,7 +247,8 @@ class Agent:
         """Go on with each stored conversation of this agent that a crash or shutdown cut short.
 
         Args:
-            options: Gives the keywords for one conversation's run, such as its `deps`.
+            options: Gives the keywords for one conversation's run, such as its `deps`. It may be
+                async.
             at_once: The most conversations that run side by side. By default 16, or all of them if
                 the client sends batches.
 
@@ -330,8 +332,11 @@ class Agent:
             sends_batches = self.client.default_deadline_seconds is None
             at_once = sys.maxsize if sends_batches else RECOVERED_AT_ONCE
         _check_positive("at_once", at_once, int)
-        found = await new_waiter().run(lambda: unfinished(self.store, self.name))
-        return await Recovery(self._begin, new_waiter).resume_all(found, options, at_once)
+        agent = copy(self)
+        agent.store = unfinished = await new_waiter().run(lambda: Unfinished(self.store, self.name))
+        return await Recovery(agent._begin, new_waiter).resume_all(
+            unfinished.found, options, at_once
+        )
 
 
 def _check_positive(name: str, value: Any, kind: Any) -> None:

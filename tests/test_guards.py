@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
+import threading
 from typing import Annotated
 
 import pytest
 from agentloop_openai.testing import chat_reply
 from agentloop_sqlite import SQLiteStore
-from pydantic import AfterValidator, BaseModel, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 from scenes import Summaries, add, chat_agent, chat_env, hook, pause, reply, results, saved
 
 from agentloop import (
@@ -349,7 +350,7 @@ def test_progress_passes_the_guards_in_order_and_before_the_result(mode, functio
     )
     client = FakeClient(call(function.__name__), "Done.")
     mode.run(Agent([function], client=client, hooks=[hooks]), events=seen)
-    assert heard == ["Found [ssn]", {"ssn": ["[ssn]"]}, (1, 2), "Reported."]
+    assert heard == ["Found [ssn]", {"ssn": ["[ssn]"]}, [1, 2], "Reported."]
     assert CANARY not in repr(seen)
 
 
@@ -363,6 +364,70 @@ def test_progress_that_the_guards_cannot_keep_up_with_is_dropped_with_a_warning(
     mode.run(Agent([flood], client=FakeClient(call("flood"), "Done."), hooks=[hooks]))
     assert len(heard) == 16
     assert caplog.text.count("guards are far behind") == 1
+
+
+def test_a_stream_gets_what_the_guards_saw_and_not_the_tools_own_object(mode):
+    class Step(BaseModel):
+        lines: list[str]
+        card: str = Field(exclude=True)
+
+    def build() -> None:
+        step = Step(lines=[], card=CANARY)
+        for line in "compiling", CANARY:
+            step.lines.append(line)
+            current_call().emit(step)
+
+    heard = []
+    hooks = hook(
+        after_tool=lambda result: redacted(result), on_tool_progress=lambda data: heard.append(data)
+    )
+    mode.run(Agent([build], client=FakeClient(call("build"), "Done."), hooks=[hooks]))
+    assert heard == [{"lines": ["compiling"]}, {"lines": ["compiling", "[ssn]"]}]
+
+
+def test_a_result_does_not_wait_for_progress_that_is_stuck_in_a_guard(mode, monkeypatch, caplog):
+    monkeypatch.setattr("agentloop._local.progress.MAX_WAIT_SECONDS", 0.01)
+    over = threading.Event()
+
+    async def guard(is_progress):
+        while is_progress and not over.is_set():
+            await asyncio.sleep(0.001)
+
+    hooks = hook(after_tool=guard, on_tool_progress=lambda: None, on_tool_end=lambda: over.set())
+    agent = Agent([report_async], client=FakeClient(call("report_async"), "Done."), hooks=[hooks])
+    assert results(mode.run(agent).transcript)[0].content == "Reported."
+    assert "some progress was dropped" in caplog.text
+
+
+@pytest.mark.parametrize("denies", [False, True])
+def test_the_answer_of_an_agent_that_a_tool_runs_itself_is_guarded_too(mode, denies):
+    def look_up() -> str:
+        return "Found: " + Agent(client=FakeClient(f"It is {CANARY}.")).run("What is it?")
+
+    def guard(result):
+        return Deny() if denies and CANARY in result.content else redacted(result)
+
+    seen, client = [], FakeClient(call("look_up"), "Done.")
+    agent = Agent([look_up], client=client, hooks=[hook(after_tool=guard)])
+    transcript = mode.run(agent, events=seen).transcript
+    assert results(transcript)[0].content.startswith(
+        "Found: The tool ran" if denies else "Found: It is [ssn]"
+    )
+    assert CANARY not in repr([seen, transcript])
+
+
+def test_an_escape_in_a_typed_answer_hides_nothing_from_after_tool(mode):
+    def guard(result):
+        return result.model_copy(update={"content": result.content.replace("Zoë", "[name]")})
+
+    inner = Agent(name="inner", client=FakeClient(json.dumps({"who": 'Zoë "\\u00eb"'})))
+    tools = [inner.as_tool("Helps.", output_type=dict[str, str])]
+    seen, client = [], FakeClient(call("inner", task="t"), "Done.")
+    transcript = mode.run(
+        Agent(tools, client=client, hooks=[hook(after_tool=guard)]), events=seen
+    ).transcript
+    assert json.loads(results(transcript)[0].content) == {"who": '[name] "\\u00eb"'}
+    assert "Zo" not in repr([seen, transcript.messages, transcript.sub_agents])
 
 
 def test_a_guard_that_runs_into_the_deadline_has_blocked_nothing(mode):

@@ -3,10 +3,11 @@ from contextlib import contextmanager
 from contextvars import Context, ContextVar
 
 import pytest
-from scenes import Summaries, add, results
+from scenes import Summaries, add, reply, results
 
 from agentloop import Agent, Allow, ApprovalRequired, Ask, Deny, SummaryOptions, hookimpl, tool
-from agentloop.errors import AuthError, ConfigurationError, RateLimited
+from agentloop.errors import AuthError, ConfigurationError, ProviderUnavailable, RateLimited
+from agentloop.provider import StopReason
 from agentloop.retry import Retrying
 from agentloop.testing import FakeClient, call
 
@@ -185,3 +186,13 @@ def test_a_deciding_hook_runs_outside_the_callers_context():
         client=FakeClient("A"), hooks=[hook(prepare_request=lambda: during.extend(callers))]
     )
     assert (callers.run(agent.run, "Go"), during, list(callers)) == ("A", [], [])
+
+
+def test_a_reply_that_ends_in_an_error_is_a_model_error_too(mode):
+    heard = []
+    watcher = hook(on_model_error=lambda error, charge: heard.append((error, charge)))
+    agent = Agent(client=FakeClient(reply("Half", stop=StopReason.ERROR)), hooks=[watcher])
+    with pytest.raises(ProviderUnavailable) as caught:
+        mode.run(agent)
+    assert heard == [(caught.value, None)]
+    assert [each.count for each in caught.value.summary.failed_attempts] == [1]

@@ -312,6 +312,28 @@ def test_a_recovery_that_is_interrupted_stops_its_runs_and_can_be_made_again(tmp
         assert [each.text for each in outcomes.values()] == ["Done."] * 3
 
 
+@pytest.mark.parametrize("moment", ["options", "claim"])
+def test_recover_leaves_a_conversation_that_another_process_has_just_finished(tmp_path, moment):
+    def finish_elsewhere(now):
+        if now == moment:
+            Agent(client=FakeClient("Done."), store=other).recover()
+
+    class Late(SQLiteStore):
+        def claim(self, context):
+            finish_elsewhere("claim")
+            return super().claim(context)
+
+    async def options(info):
+        await asyncio.to_thread(finish_elsewhere, "options")
+        return {}
+
+    with Late(tmp_path / "a.db") as store, SQLiteStore(tmp_path / "a.db") as other:
+        leave_unfinished(other, 1)
+        assert Agent(client=FakeClient(), store=store).recover(options) == {}
+        assert store.info("0").status == "completed"
+        assert [each.status for each in store.summaries("0")].count("completed") == 1
+
+
 def test_a_sub_agent_that_version_1_left_midway_is_not_begun_again(mode):
     paid, delegate = [], call("clerk", task="t")
     messages = [

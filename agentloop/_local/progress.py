@@ -1,9 +1,10 @@
 """Passes a running tool's progress through the `after_tool` guards, before anyone is shown it."""
 
+import time
 from collections import deque
 from contextlib import suppress
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -16,6 +17,20 @@ from agentloop.tools import result_of
 from agentloop.transcript import ToolCallPart, ToolResultPart
 from agentloop.waiting import AsyncioWaiter, Waiter, drive, running_loop
 
+# How long the result of a call that has returned waits for the rest of its progress.
+MAX_WAIT_SECONDS = 1.0
+
+
+class _Piece(NamedTuple):
+    """Progress as the guards get it. The tool's own object may change, or hold more than this."""
+
+    written: ToolResultPart
+    is_json: bool
+
+    @property
+    def size(self) -> int:
+        return BYTES_PER_EVENT + len(self.written.content)
+
 
 class ProgressScreen:
     """The progress of one call. `waiter` is that of the call's own thread or task.
@@ -25,56 +40,52 @@ class ProgressScreen:
 
     def __init__(self, call: ToolCallPart, scope: LocalScope, waiter: Waiter) -> None:
         self._call, self._scope, self._waiter = call, scope, waiter
-        self._queue: deque[tuple[Any, ToolResultPart]] = deque()
+        self._queue: deque[_Piece] = deque()
         self._queued_bytes = 0
         self._has_dropped = False
         self._lock = Lock()
 
     def put(self, data: Any) -> None:
         """Show as much of `data` as the guards leave. Any thread may call this."""
-        written = result_of(self._call, data)
+        piece = _Piece(result_of(self._call, data), is_json=not isinstance(data, str))
         if running_loop() is None:
-            return drive(self._pass_on(data, written, self._waiter.for_thread()))
+            return drive(self._pass_on(piece, self._waiter.for_thread()))
         with self._lock:
-            if self._queued_bytes < MAX_BACKLOG_BYTES:
-                self._queued_bytes += _size(written)
-                self._queue.append((data, written))
-                if len(self._queue) == 1:
-                    self._waiter.start_task(self._drain)
-            elif not self._has_dropped:
-                self._has_dropped = True
-                logger.warning("The guards are far behind a tool, so some progress was dropped.")
+            if self._queued_bytes >= MAX_BACKLOG_BYTES:
+                return self._warn_of_drop()
+            self._queued_bytes += piece.size
+            self._queue.append(piece)
+            if len(self._queue) == 1:
+                self._waiter.start_task(self._drain)
 
     async def finish(self) -> None:
-        """Wait for the queue, so that all of the progress comes before the result."""
+        """Give the queue a moment, which must not make a call that has returned time out."""
         scope = self._scope
-        await self._waiter.until(lambda: not (self._queue and scope.is_open), scope.deadline)
+        deadline = time.monotonic() + min(MAX_WAIT_SECONDS, scope.seconds_left / 4)
+        if not await self._waiter.until(lambda: not (self._queue and scope.is_open), deadline):
+            self._warn_of_drop()
+
+    def _warn_of_drop(self) -> None:
+        if not self._has_dropped:
+            self._has_dropped = True
+            logger.warning("The guards are far behind a tool, so some progress was dropped.")
 
     async def _drain(self) -> None:
         has_more = True
         while has_more and self._scope.is_open:
-            data, written = self._queue[0]
-            await self._pass_on(data, written, AsyncioWaiter())
+            await self._pass_on(self._queue[0], AsyncioWaiter())
             with self._lock:
-                self._queue.popleft()
-                self._queued_bytes -= _size(written)
+                self._queued_bytes -= self._queue.popleft().size
                 has_more = bool(self._queue)
 
-    async def _pass_on(self, data: Any, written: ToolResultPart, waiter: Waiter) -> None:
+    async def _pass_on(self, piece: _Piece, waiter: Waiter) -> None:
         scope = self._scope
-        question = AfterTool(self._call, written, is_progress=True)
+        question = AfterTool(self._call, piece.written, is_progress=True)
         kept = await decide(question, scope.family, scope.hooks, waiter)
-        if not kept.is_error:
-            scope.show(data if kept == written else _read_back(kept.content, data))
-
-
-def _size(written: ToolResultPart) -> int:
-    return BYTES_PER_EVENT + len(written.content)
-
-
-def _read_back(text: str, original: Any) -> Any:
-    """What was written as JSON for the guards is data again, unless they have left only text."""
-    if not isinstance(original, str):
-        with suppress(ValueError):
-            return from_json(text)
-    return text
+        if kept.is_error:
+            return
+        data: Any = kept.content
+        if piece.is_json:
+            with suppress(ValueError):  # the guards may have left only text
+                data = from_json(kept.content)
+        scope.show([data, *kept.media] if kept.media else data)

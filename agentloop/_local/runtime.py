@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from agentloop import events
 from agentloop._local.deciding import Notebook, decide, in_scope
-from agentloop._local.family import Family, LocalScope
+from agentloop._local.family import Family, LocalScope, ParentLink
 from agentloop._local.late_usage import count_late_usage
 from agentloop._local.screening import screened, screened_as_result, screened_whole
 from agentloop._local.setup import Setup
@@ -279,21 +279,23 @@ class LocalRuntime:
     def ask(self, request: ModelRequest) -> Steps:
         (setup, _, hooks), call = self._active, self.family.call
         call.stream = self.family.reader is not None
-        above = self.family.above
-        answers_a_call = (
-            above and above.scope.delegates and AfterTool.hook in above.scope.hooks.bound
-        )
-        if AfterResponse.hook in hooks.bound or answers_a_call:
+        if AfterResponse.hook in hooks.bound or self._guarded_caller():
             return screened(setup.client, request, call, partial(self._guard_reply, request))
         call.stream = call.stream or self._plans.get(setup, setup.plan).starts_early
         return setup.client.ask(request, call)
+
+    def _guarded_caller(self) -> ParentLink | None:
+        """The link to the tool call that started this run, if `after_tool` guards cover that."""
+        above = self.family.above
+        is_guarded = above and above.scope.call and AfterTool.hook in above.scope.hooks.bound
+        return above if is_guarded else None
 
     async def _guard_reply(
         self, request: ModelRequest, reply: ModelResponse
     ) -> ModelResponse | Deny:
         last = self._journal.transcript.messages[-1]
         verdict = await screened_whole(reply, last, lambda whole: self.decide(AfterResponse(whole)))
-        if (above := self.family.above) and above.scope.delegates and not isinstance(verdict, Deny):
+        if (above := self._guarded_caller()) and not isinstance(verdict, Deny):
             return await screened_as_result(verdict, request, above, self._waiter)
         return verdict
 

@@ -1,9 +1,12 @@
 """Keeps a reply from everyone until the `after_response` guards have seen all of it."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from itertools import takewhile
 from operator import eq
+
+from pydantic_core import from_json, to_json
 
 from agentloop import events
 from agentloop._local.deciding import decide
@@ -17,6 +20,8 @@ from agentloop.record import Json
 from agentloop.tools import result_of
 from agentloop.transcript import Message, StopReason, TextPart
 from agentloop.waiting import Waiter
+
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
 
 Guards = Callable[[ModelResponse], Awaitable[ModelResponse | Deny]]
 
@@ -72,14 +77,23 @@ async def screened_as_result(
     scope = above.scope
     if reply.tool_calls or not scope.call or not reply.text.strip():
         return reply
-    result = result_of(scope.call, reply.text)
+    text = _JSON_STRING.sub(_unescaped, reply.text) if request.output_schema else reply.text
+    result = result_of(scope.call, text)
     kept = await decide(AfterTool(scope.call, result), scope.family, scope.hooks, waiter)
     above.screened = kept
-    if kept.content == reply.text:
+    if kept.content == text:
         return reply
     changes: Json = {"content": (TextPart(text=kept.content or "[withheld]"),), "origin": None}
-    is_gone = kept.is_error or ("{" in reply.text and "{" not in kept.content)
+    is_gone = kept.is_error or ("{" in text and "{" not in kept.content)
     if request.output_schema and is_gone:
         # As a refusal, it ends the sub-agent's run, and is not sent back for correction.
         above.withheld, changes["stop_reason"] = True, StopReason.REFUSAL
     return reply.model_copy(update=changes)
+
+
+def _unescaped(literal: re.Match[str]) -> str:
+    """A JSON string as the call's result will have it. An escape would hide a word from a guard."""
+    try:
+        return to_json(from_json(literal[0])).decode()
+    except ValueError:
+        return literal[0]

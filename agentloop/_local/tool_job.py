@@ -90,8 +90,9 @@ class LocalToolJob:
         """The result as the guards leave it. They have seen a sub-agent's answer already."""
         scope = self._scope
         for last in scope.children[-1:]:
-            if last.screened and (last.withheld or last.screened.content == result.content):
-                return last.screened
+            if (screened := last.screened) and not (result.media or result.is_error):
+                if screened.content == result.content or (last.withheld and scope.delegates):
+                    return screened
         question = AfterTool(self._call, result)
         return await decide(question, scope.family, scope.hooks, self._own_waiter())
 

@@ -62,8 +62,10 @@ class Turn:
             return await self._recover(request, error)
         if _unusable(response):
             self.take_back()
-        await run.announce()
         if failure := response.failure():
+            run.emit(events.ModelFailed(failure))  # its charge came with the response
+        await run.announce()
+        if failure:
             raise failure
         if _unusable(response) and (draft.max_tokens or MAX_OUTPUT_TOKENS) >= MAX_OUTPUT_TOKENS:
             message = f"The model's reply does not fit in max_tokens={request.max_tokens}."
