@@ -34,7 +34,8 @@ asyncio.run(main())
 @pytest.mark.parametrize("moment", ["before it exists", "before its id is known", "as it runs"])
 def test_a_killed_process_finds_its_batch_again(provider, tmp_path, moment):
     Agent(client=provider.client()).run("earlier")
-    provider.run_all(Agent(client=provider.client(max_items=3)), "xyz")  # of the same size
+    same_size = provider.client(max_items=3, gather_seconds=60)
+    provider.run_all(Agent(client=same_size), "xyz")
     apis, submitted = provider.apis, Event()
 
     def create(request):

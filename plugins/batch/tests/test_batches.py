@@ -153,7 +153,7 @@ def test_a_batch_that_fails_its_validation(gpt, error, outcomes):
         return reply
 
     gpt.on_creation(create)
-    agent = Agent(client=gpt.client(max_items=2), deadline_seconds=60)
+    agent = Agent(client=gpt.client(max_items=2, gather_seconds=2), deadline_seconds=60)
     results = gpt.run_all(agent, ["a", "b"])
     assert [getattr(each, "text", type(each)) for each in results] == outcomes
 
@@ -243,7 +243,8 @@ def test_prices_and_limits_know_the_discount(provider):
 
 def test_progress(provider):
     seen = []
-    provider.run_all(Agent(client=provider.client(max_items=3, on_progress=seen.append)), PROMPTS)
+    client = provider.client(max_items=3, gather_seconds=60, on_progress=seen.append)
+    provider.run_all(Agent(client=client), PROMPTS)
     assert seen[-1][:4] == ("batch_0", True, 3, 3)
 
 
