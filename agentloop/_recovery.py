@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from agentloop._local.runtime import LocalRuntime
@@ -75,8 +74,9 @@ class Recovery:
             except IndexError:
                 return
             try:
-                with suppress(ConversationBusy):  # another process is recovering it
-                    self._outcomes[options["conversation_id"]] = await self._resume(options)
+                self._outcomes[options["conversation_id"]] = await self._resume(options)
+            except ConversationBusy:  # another process is recovering it
+                continue
             except Exception as error:  # one conversation's fault must not hold up the others
                 self._outcomes[options["conversation_id"]] = error
 

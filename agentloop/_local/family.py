@@ -18,6 +18,7 @@ from agentloop._local.watchers import Watchers
 from agentloop.client import Call, Conversation
 from agentloop.decisions import Decision
 from agentloop.errors import ToolError
+from agentloop.hooks import AfterTool
 from agentloop.hooks._dispatch import Bound, Hooks
 from agentloop.loop import Ledger
 from agentloop.scope import Scope
@@ -159,6 +160,11 @@ class LocalScope(Scope):
     def cancelled(self) -> bool:
         above = self.family.above
         return self._abandoned or (above is not None and above.scope.cancelled)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether this is a tool call that `after_tool` guards cover."""
+        return self.call is not None and AfterTool.hook in self.hooks.bound
 
     @property
     def inherited_hooks(self) -> Hooks:

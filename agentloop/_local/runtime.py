@@ -17,7 +17,7 @@ from agentloop._local.tool_job import LocalToolJob
 from agentloop.client import Steps
 from agentloop.decisions import Deny
 from agentloop.errors import ConfigurationError, StoreError
-from agentloop.hooks import QUESTIONS, AfterResponse, AfterTool, BeforePrompt, Question, Registry
+from agentloop.hooks import QUESTIONS, AfterResponse, BeforePrompt, Question, Registry
 from agentloop.hooks._dispatch import Hooks
 from agentloop.loop import NO_PRICE, Cancelled, Plan, ToolJob, admitted
 from agentloop.provider import ModelRequest, ModelResponse, ToolSchema, Usage
@@ -287,8 +287,7 @@ class LocalRuntime:
     def _guarded_caller(self) -> ParentLink | None:
         """The link to the tool call that started this run, if `after_tool` guards cover that."""
         above = self.family.above
-        is_guarded = above and above.scope.call and AfterTool.hook in above.scope.hooks.bound
-        return above if is_guarded else None
+        return above if above and above.scope.is_guarded else None
 
     async def _guard_reply(
         self, request: ModelRequest, reply: ModelResponse

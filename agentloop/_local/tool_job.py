@@ -67,11 +67,12 @@ class LocalToolJob:
         if not self._first.acquire(False):
             raise Cancelled
         call, scope, began = self._call, self._scope, time.monotonic()
-        is_guarded = AfterTool.hook in scope.hooks.bound
         CURRENT.set(scope)
         try:
             with scope.hooks.around_tool(call):
-                value = await self._call_guarded() if is_guarded else await self._call_function()
+                value = (
+                    await self._call_guarded() if scope.is_guarded else await self._call_function()
+                )
             result = result_of(call, value)
             if self._tool.ends_run:
                 self.value = result, value
@@ -82,17 +83,17 @@ class LocalToolJob:
         finally:
             scope.is_open = False
         seconds = time.monotonic() - began
-        if is_guarded:
+        if scope.is_guarded:
             result = await self._guarded(result)
         return result, seconds
 
     async def _guarded(self, result: ToolResultPart) -> ToolResultPart:
         """The result as the guards leave it. They have seen a sub-agent's answer already."""
         scope = self._scope
-        for last in scope.children[-1:]:
-            if (screened := last.screened) and not (result.media or result.is_error):
-                if screened.content == result.content or (last.withheld and scope.delegates):
-                    return screened
+        last = scope.children[-1] if scope.children else None
+        if last and last.screened and not (result.media or result.is_error):
+            if last.screened.content == result.content or (last.withheld and scope.delegates):
+                return last.screened
         question = AfterTool(self._call, result)
         return await decide(question, scope.family, scope.hooks, self._own_waiter())
 
