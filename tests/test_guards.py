@@ -430,6 +430,23 @@ def test_an_escape_in_a_typed_answer_hides_nothing_from_after_tool(mode):
     assert "Zo" not in repr([seen, transcript.messages, transcript.sub_agents])
 
 
+def test_the_progress_of_a_returned_generator_passes_the_guards_too(mode):
+    def read():
+        current_call().emit(f"Reading {CANARY}")
+        yield 1
+
+    def rows():
+        return read()
+
+    heard = []
+    hooks = hook(
+        after_tool=lambda result: redacted(result), on_tool_progress=lambda data: heard.append(data)
+    )
+    agent = Agent([rows], client=FakeClient(call("rows"), "Done."), hooks=[hooks])
+    assert results(mode.run(agent).transcript)[0].content == "[1]"
+    assert heard == ["Reading [ssn]"]
+
+
 def test_a_guard_that_runs_into_the_deadline_has_blocked_nothing(mode):
     async def after_response():
         await asyncio.sleep(20)

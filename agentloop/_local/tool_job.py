@@ -66,16 +66,10 @@ class LocalToolJob:
     async def _perform(self) -> tuple[ToolResultPart | None, float]:
         if not self._first.acquire(False):
             raise Cancelled
-        call, scope, began = self._call, self._scope, time.monotonic()
+        scope, began = self._scope, time.monotonic()
         CURRENT.set(scope)
         try:
-            with scope.hooks.around_tool(call):
-                value = (
-                    await self._call_guarded() if scope.is_guarded else await self._call_function()
-                )
-            result = result_of(call, value)
-            if self._tool.ends_run:
-                self.value = result, value
+            result = await (self._result_with_screen() if scope.is_guarded else self._result())
         except (Exception, SystemExit) as error:  # argparse and click exit on a bad argument
             if self._can_go_on_later(error):
                 return None, time.monotonic() - began
@@ -97,18 +91,26 @@ class LocalToolJob:
         question = AfterTool(self._call, result)
         return await decide(question, scope.family, scope.hooks, self._own_waiter())
 
-    async def _call_guarded(self) -> Any:
-        """Call the function, with its progress going through the guards."""
+    async def _result_with_screen(self) -> ToolResultPart:
+        """The same as `_result`, with the call's progress going through the guards."""
         waiter = self._own_waiter()
         if not waiter.blocking:
             waiter.event_loop()  # so that a thread can find it
         progress = ProgressScreen(self._call, self._scope, waiter)
         self._scope.screen = progress.put
         try:
-            return await self._call_function()
+            return await self._result()
         finally:
             await progress.finish()
             self._scope.screen = lambda data: None  # it would hold the scope in a cycle
+
+    async def _result(self) -> ToolResultPart:
+        with self._scope.hooks.around_tool(self._call):
+            value = await self._call_function()
+        result = result_of(self._call, value)  # a generator does its work here
+        if self._tool.ends_run:
+            self.value = result, value
+        return result
 
     async def _call_function(self) -> Any:
         value: Any = self._tool.function(**self._keywords)
